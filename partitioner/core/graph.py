@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -57,6 +57,8 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     tensor from them, such as readers of a tensor that it overwrites. `module` is the path of the
     module that it is or that it ran in. A parameter's bytes count at its first user only, so
     `has_parameters` says whether the node uses any; `parameter_bytes` is None when unknown.
+    `mixes` is true if all that the node makes is a weighted mix of what it reads, so that no result
+    still holds an input. It is None where that was not traced, and then `kind` has to tell.
     """
 
     name: str
@@ -66,6 +68,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     after: tuple[Count, ...] = ()
     parameter_bytes: Count | None = None
     has_parameters: bool = False
+    mixes: bool | None = None
 
 
 class Tie(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,6 +80,24 @@ class Tie(msgspec.Struct, frozen=True, omit_defaults=True):
     nodes: tuple[Count, ...]
     reason: str
     same_stage: bool = False
+
+
+class State(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Something that a call changes, and that outlives it. It lives on one machine.
+
+    State of the kind `resident` lives with its `nodes`, which stay together, and never crosses: a
+    batch norm's statistics, or the hidden state of a module that stays whole. The other kinds live
+    on the device: an `argument` that the model writes to, and an `attribute` that traced code keeps
+    on the model. A call reads their old value as the input tensors `reads`, and the tensors
+    `writes` hold their new one, which comes back to the device as an output does.
+    """
+
+    name: str
+    kind: Literal["resident", "argument", "attribute"]
+    size_bytes: Count = 0
+    nodes: tuple[Count, ...] = ()
+    reads: tuple[Count, ...] = ()
+    writes: tuple[Count, ...] = ()
 
 
 class CutPoint(NamedTuple):
@@ -99,6 +120,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     ties: tuple[Tie, ...] = ()
     complete: bool = True
     notes: tuple[str, ...] = ()
+    states: tuple[State, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.nodes:
@@ -108,6 +130,9 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
             raise PartitionerError(f"Two nodes are named {name!r}.")
         nodes = [t.producer or 0 for t in self.tensors] + [n for t in self.ties for n in t.nodes]
         tensors = [*self.outputs, *(t for node in self.nodes for t in node.inputs)]
+        for state in self.states:
+            nodes += state.nodes
+            tensors += state.reads + state.writes
         last_node, last_tensor = max(nodes, default=0), max(tensors, default=-1)
         if last_node >= len(self.nodes) or last_tensor >= len(self.tensors):
             raise PartitionerError("The graph refers to a node or a tensor that it lacks.")
@@ -127,6 +152,11 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
     def inputs(self) -> tuple[Tensor, ...]:
         """The tensors that start on the device, labels included."""
         return tuple(tensor for tensor in self.tensors if tensor.producer is None)
+
+    @cached_property
+    def written_back(self) -> list[int]:
+        """The tensors that the device needs after a call, to bring its state up to date."""
+        return sorted({tensor for state in self.states for tensor in state.writes})
 
     @cached_property
     def predecessors(self) -> list[set[int]]:
