@@ -7,10 +7,11 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
-from partitioner.core.privacy import private_nodes
+from partitioner.core.privacy import labels_like, private_nodes
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.planning.cost import CostModel, Flags, Floats, Indices, Placement
 from partitioner.planning.memory import MemoryModel, estimate
+from partitioner.planning.privacy_notes import privacy_notes
 
 # Rounding in a sum must not make a plan miss a deadline that equals its own latency.
 SLACK = 1 + 1e-12
@@ -32,25 +33,22 @@ class Constraints:
                 cost.machines.index(machine),
             )
         self._label_nodes: list[int] = []
-        # A sentence for each private input that holds more nodes than those which read it.
-        self.far_reaching: list[str] = []
         for name in self.options.private:
-            if names_labels(name) and not cost.training:
-                raise PartitionerError(
-                    "Only training has labels, and these profiles are inference."
-                )
-            kept = private_nodes(self.graph, name)
-            self._confine(f"lets the private {name} leave the device", kept, 0)
-            if names_labels(name):
-                self._label_nodes += kept
-            elif (held := len(self.graph.closure(kept))) > len(kept):
-                self.far_reaching.append(
-                    f"The private {name} holds {held} nodes on the device: a path with no "
-                    f"parameters, such as a mask's, leads from it to {self.names[max(kept)]}."
-                )
+            self._keep_private(name)
         self.allowed: Flags = np.logical_and.reduce(list(self.rules.values()))
         if self.options.memory_limit_bytes is not None and self.memory is None:
             raise PartitionerError("A memory limit needs parameter sizes, and the table has none.")
+
+    def _keep_private(self, name: str) -> None:
+        graph, training = self.graph, self.cost.training
+        if names_labels(name) and not training and not any(t.is_label for t in graph.inputs):
+            raise PartitionerError("Only training has labels, and these profiles are inference.")
+        kept = private_nodes(graph, name)
+        self._confine(f"lets the private {name} leave the device", kept, 0)
+        if names_labels(name) and training:
+            self._label_nodes += kept
+        for labels in labels_like(graph, name):
+            self._label_nodes += private_nodes(graph, labels)
 
     def _confine(self, rule: str, nodes: list[int], position: int) -> None:
         self.rules[rule] = np.ones_like(self.cost.measured)
@@ -72,18 +70,19 @@ class Constraints:
     @cached_property
     def memory(self) -> MemoryModel | None:
         """The device's memory: as measured there or else elsewhere, or estimated from sizes."""
-        for profile in self.cost.profiles.values():
-            if profile.memory and profile.graph.complete:
-                return MemoryModel(self.graph, profile.memory, training=self.cost.training)
-        if any(node.parameter_bytes is None for node in self.graph.nodes):
+        cost, graph = self.cost, self.graph
+        measured = [p.memory for p in cost.profiles.values() if p.memory and p.graph.complete]
+        if not measured and any(node.parameter_bytes is None for node in graph.nodes):
             return None
-        training = self.cost.training
-        return MemoryModel(self.graph, estimate(self.graph, training=training), training=training)
+        record = measured[0] if measured else estimate(graph, training=cost.training)
+        return MemoryModel(
+            graph, record, training=cost.training, results=cost.results, returns=cost.returns
+        )
 
     def device_use(self, placement: Placement) -> Floats:
         """The device's memory at each moment."""
         assert self.memory
-        return self.memory.use(placement == 0, self.cost.crossings(placement)[0].any(axis=0))
+        return self.memory.use(placement == 0, self.cost.crossings(placement)[0])
 
     def _no_earlier_than(self, start: Flags) -> Flags:
         """The nodes that can run no earlier than some node of `start`."""
@@ -125,6 +124,11 @@ class Constraints:
         stage, (earlier, later) = self.stages(placement), self.precedence
         together = placement[self.tied[0]] == placement[self.tied[1]]
         return bool((stage[earlier] <= stage[later]).all() and together.all())
+
+    @cached_property
+    def privacy_notes(self) -> list[str]:
+        """What the reader of a plan must know about its private inputs."""
+        return privacy_notes(self.graph, self.options.private)
 
     def broken(self, placement: Placement) -> list[str]:
         """The rules about nodes and memory that `placement` breaks, each as a phrase."""

@@ -16,7 +16,7 @@ from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
 from partitioner.core.precision import wire_bytes
-from partitioner.core.privacy import inputs_named
+from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
 from partitioner.planning.matching import match
 
@@ -33,7 +33,7 @@ class CostModel:
 
     `compute`, `packing` (by position), `sent`, `tensor_count` (by hop and direction) and `trips`
     (by hop) are indices into the vector of quantities. `returns` is true for the U shape, whose
-    last stage is on the device again.
+    last stage is on the device again. `results` are the tensors that the device needs after a call.
     """
 
     def __init__(self, profiles: Mapping[MachineName, Profile], options: Options) -> None:
@@ -42,7 +42,12 @@ class CostModel:
         self.machines = list(profiles)
         self.graph, self.timings = match(profiles)
         self.training = profiles["device"].mode == "training"
-        self.returns = self.training and any(map(names_labels, options.private))
+        self.returns = self.training and any(
+            names_labels(name) or labels_like(self.graph, name) for name in options.private
+        )
+        self.results = set(self.graph.written_back)
+        if not self.training:
+            self.results.update(self.graph.outputs)
         self.node_count, self.hops = len(self.graph.nodes), len(profiles) - 1
 
         layout = np.arange(2 + 7 * self.hops)
@@ -65,13 +70,13 @@ class CostModel:
     def _index_reads(self) -> None:
         """List every read of a tensor.
 
-        The index `node_count` is the user, who stays on the device, makes the inputs and, in
-        inference, reads the outputs.
+        The index `node_count` is the user, who stays on the device, makes the inputs and reads the
+        results.
         """
         graph, user = self.graph, self.node_count
         self.readers = list(graph.consumers)
-        for output in () if self.training else set(graph.outputs):
-            self.readers[output] = [*self.readers[output], user]
+        for result in self.results:
+            self.readers[result] = [*self.readers[result], user]
         self.producer = np.array(
             [user if t.producer is None else t.producer for t in graph.tensors], dtype=np.intp
         )
@@ -86,8 +91,14 @@ class CostModel:
         narrowed = stored
         if precision != "fp32":
             narrowed = np.array([wire_bytes(tensor, precision) for tensor in tensors], dtype=float)
-        self.has_gradient = np.array([self.training and t.needs_gradient for t in tensors], bool)
-        self.gradient_bytes = narrowed * self.has_gradient
+            exact = [*self.graph.outputs, *self.graph.written_back]
+            narrowed[exact] = stored[exact]
+        # By direction. Outside the U shape only results come down, and no gradient answers them.
+        has_gradient = np.zeros((2, len(tensors)), dtype=bool)
+        has_gradient[UP] = [self.training and tensor.needs_gradient for tensor in tensors]
+        if self.returns:
+            has_gradient[DOWN] = has_gradient[UP]
+        self.gradient_bytes = np.where(has_gradient, narrowed, 0.0)
         self.wire_bytes, converted = narrowed.copy(), narrowed < stored
         for name, size_bytes in self.options.input_bytes:
             named = inputs_named(self.graph, name)
@@ -110,11 +121,12 @@ class CostModel:
             for way, sender, receiver in ((UP, hop, hop + 1), (DOWN, hop + 1, hop)):
                 cost = self.crossing_cost[hop, way].T
                 cost[self.sent[hop, way]] = self.wire_bytes
-                cost[self.sent[hop, 1 - way]] = self.gradient_bytes
-                cost[self.packing[sender]] = send_s[sender] + self.has_gradient * receive_s[sender]
-                cost[self.packing[receiver]] = (
-                    receive_s[receiver] + self.has_gradient * send_s[receiver]
-                )
+                cost[self.sent[hop, 1 - way]] = self.gradient_bytes[way]
+                cost[self.packing[sender]] = send_s[sender]
+                cost[self.packing[receiver]] = receive_s[receiver]
+                answered = has_gradient[way]
+                cost[self.packing[receiver], answered] += send_s[receiver, answered]
+                cost[self.packing[sender], answered] += receive_s[sender, answered]
                 if way == UP or self.returns:
                     cost[self.tensor_count[hop, way]] = [not t.is_label for t in tensors]
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.core.plan import Crossing, Stage
+from partitioner.core.privacy import given_inputs, label_inputs
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import UP, Flags, Floats, Placement
 
@@ -40,7 +41,7 @@ def describe(rules: Constraints, placement: Placement) -> Description:
             cost.machines[hop + way],
             cost.machines[hop + 1 - way],
             int(cost.wire_bytes[tensor]),
-            int(cost.gradient_bytes[tensor]),
+            int(cost.gradient_bytes[way, tensor]),
         )
         for way, hop, tensor in np.argwhere(passes.swapaxes(0, 1)).tolist()
     )
@@ -83,12 +84,9 @@ def _ends(rules: Constraints, head: Flags) -> str:
 
 def _notes(rules: Constraints, leaving: Flags) -> list[str]:
     cost, options, notes = rules.cost, rules.options, []
-    inputs = [
-        rules.graph.tensors[t] for t in np.flatnonzero(leaving & (cost.producer == cost.node_count))
-    ]
-    if raw := [tensor.name for tensor in inputs if not tensor.is_label]:
+    if raw := [rules.graph.tensors[t].name for t in given_inputs(rules.graph) if leaving[t]]:
         notes.append(f"The raw input ({', '.join(raw)}) leaves the device.")
-    if any(tensor.is_label for tensor in inputs):
+    if leaving[label_inputs(rules.graph)].any():
         notes.append("The labels leave the device.")
     for machine, profile in cost.profiles.items():
         if profile.scale != 1:
@@ -102,9 +100,7 @@ def _notes(rules: Constraints, leaving: Flags) -> list[str]:
                 f"The {machine}'s profile is noisy: its spread is {quality.spread:.0%}, and its "
                 f"nodes add up to {quality.sum_error:+.0%} against a plain step."
             )
-    if options.private:
-        notes += rules.far_reaching
-        notes.append("Keeping an input private is placement, not a privacy guarantee.")
+    notes += rules.privacy_notes
     if options.precision != "fp32":
         notes.append(f"Sending {options.precision} changes the model's outputs.")
     if options.compute_w is not None:

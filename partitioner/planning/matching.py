@@ -41,8 +41,15 @@ def match(profiles: Mapping[MachineName, Profile]) -> tuple[Graph, list[list[Tim
     return graph, timings
 
 
-def _detail(profile: Profile) -> tuple[bool, bool]:
-    return profile.source == "measured", profile.graph.nodes[0].parameter_bytes is not None
+def _detail(profile: Profile) -> tuple[bool, ...]:
+    """How much a profile knows of its graph. The one that knows most gives the plan's."""
+    nodes = profile.graph.nodes
+    return (
+        profile.source == "measured",
+        nodes[0].parameter_bytes is not None,
+        any(node.mixes is not None for node in nodes),
+        any(node.kind for node in nodes),
+    )
 
 
 def _difference(profile: Profile, reference: Profile) -> Difference | None:

@@ -1,15 +1,17 @@
 """The peak tensor memory of a part of a model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from partitioner.core.graph import Graph
 from partitioner.core.memory import Block, Memory, moments
-from partitioner.planning.cost import Flags, Floats, Indices
+from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices
 
 # The nodes that a head has gained, and the tensors that then cross.
 Cut = tuple[Sequence[int], Sequence[int]]
+# The two parts of a tensor that crosses.
+_VALUE, _GRADIENT = 0, 1
 
 
 class MemoryModel:
@@ -19,9 +21,19 @@ class MemoryModel:
     - the working memory of the node that runs, if that is one of its own,
     - what crosses to or from it, which it holds to the end of the step, and
     - on the device, the inputs.
+
+    `results` and `returns` are the cost model's.
     """
 
-    def __init__(self, graph: Graph, memory: Memory, *, training: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        memory: Memory,
+        *,
+        training: bool,
+        results: Collection[int] = (),
+        returns: bool = False,
+    ) -> None:
         self.graph = graph
         node_count = len(graph.nodes)
         self.moment_count = len(memory.working_bytes)
@@ -40,20 +52,35 @@ class MemoryModel:
         sizes = np.array([tensor.size_bytes for tensor in graph.tensors], dtype=np.int64)
         self._input_sizes = sizes * [tensor.producer is None for tensor in graph.tensors]
         self.input_bytes = int(self._input_sizes.sum())
-        # A tensor, then its gradient: how much is held, and from which moment on.
+        # How much of what crosses is held, and from which moment on, as [direction, part, tensor].
         backward = [moments(tensor.producer or 0, node_count)[1] for tensor in graph.tensors]
         has_gradient = np.array([training and t.needs_gradient for t in graph.tensors])
-        self._kept_bytes = np.array([sizes - self._input_sizes, sizes * has_gradient])
-        self._kept_from = np.minimum(np.array([memory.released, backward]) + 1, self.moment_count)
+        kept_bytes = [sizes - self._input_sizes, np.where(has_gradient, sizes, 0)]
+        kept_from = np.minimum(np.array([memory.released, backward]) + 1, self.moment_count)
+        self._kept_bytes = np.array([kept_bytes, kept_bytes])
+        self._kept_from = np.array([kept_from, kept_from])
+        # A result that comes down is in no block of the device's. It is there once all has run.
+        self._kept_from[DOWN, _VALUE, list(results)] = np.minimum(
+            kept_from[_VALUE, list(results)], node_count - 1
+        )
+        if not returns:
+            self._kept_bytes[DOWN, _GRADIENT] = 0
 
     def use(self, nodes: Flags, crossing: Flags | None = None) -> Floats:
-        """The bytes in use at each moment on a device that runs `nodes`."""
+        """The bytes in use at each moment on a device that runs `nodes`.
+
+        `crossing[direction, tensor]` says what passes its link.
+        """
         held = np.zeros(len(self.holders), dtype=bool)
         held[self._holder_block[nodes[self._holder_node]]] = True
-        crossed = np.array([], np.intp) if crossing is None else np.flatnonzero(crossing)
         changes = np.zeros(self.moment_count + 1, dtype=np.int64)
         self._hold(changes, np.flatnonzero(held), 1)
-        return self._use(changes, self.working_bytes * nodes[self.running], crossed, device=True)
+        if crossing is not None:
+            for way in (UP, DOWN):
+                self._keep(changes, way, np.flatnonzero(crossing[way]))
+        working = np.where(nodes[self.running], self.working_bytes, 0.0)
+        use: Floats = np.cumsum(changes[:-1], dtype=float) + working + self.input_bytes
+        return use
 
     def peaks_bytes(self, cuts: Iterable[Cut], *, of_tail: bool = False) -> Iterator[int]:
         """The peak of each head in turn, or of its tail, for heads that only grow."""
@@ -78,7 +105,11 @@ class MemoryModel:
                     waiting[block] -= 1
                     moved += [block] * (waiting[block] == 0)
             self._hold(changes, np.array(moved, np.intp), sign)
-            use = self._use(changes.copy(), working, np.array(crossed, np.intp), device=not of_tail)
+            sent = np.array(crossed, np.intp)
+            with_sent = changes.copy()
+            self._keep(with_sent, UP, sent)
+            input_bytes = self._input_sizes[sent].sum() if of_tail else self.input_bytes
+            use = np.cumsum(with_sent[:-1]) + working + input_bytes
             # A tail also hands on any output that the head made.
             outputs = (self.graph.tensors[t] for t in self.graph.outputs if t not in crossed)
             made = (t for t in outputs if of_tail and (t.producer is None or t.producer in head))
@@ -88,18 +119,14 @@ class MemoryModel:
         np.add.at(changes, self._first[blocks], sign * self.block_bytes[blocks])
         np.add.at(changes, self._last[blocks] + 1, -sign * self.block_bytes[blocks])
 
-    def _use(self, changes: Indices, working: Floats, crossed: Indices, *, device: bool) -> Floats:
-        np.add.at(changes, self._kept_from[:, crossed], self._kept_bytes[:, crossed])
-        changes[0] += self.input_bytes if device else self._input_sizes[crossed].sum()
-        use: Floats = np.cumsum(changes[:-1]) + working
-        return use
+    def _keep(self, changes: Indices, way: int, crossed: Indices) -> None:
+        np.add.at(changes, self._kept_from[way][:, crossed], self._kept_bytes[way][:, crossed])
 
     def terms(self, moment: int) -> tuple[Floats, Floats]:
-        """What each block, and each tensor if it crosses, adds at `moment`."""
+        """What each block adds at `moment`, and each tensor if it crosses, by direction."""
         there = (self._first <= moment) & (moment <= self._last)
-        return np.where(there, self.block_bytes, 0.0), (
-            self._kept_bytes * (self._kept_from <= moment)
-        ).sum(0)
+        kept_bytes = np.where(self._kept_from <= moment, self._kept_bytes, 0.0).sum(axis=1)
+        return np.where(there, self.block_bytes, 0.0), kept_bytes
 
 
 def estimate(graph: Graph, *, training: bool) -> Memory:
@@ -112,6 +139,7 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
     end = count * (3 if training else 1) - 1
     blocks, working = [], [0] * (end + 1)
     released = [end] * len(graph.tensors)
+    outlasting = set(graph.written_back)
 
     def allocate(block: Block) -> None:
         working[block.first - 1] += block.size_bytes
@@ -126,7 +154,8 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
         for tensor in graph.products[index]:
             size_bytes, readers = graph.tensors[tensor].size_bytes, graph.consumers[tensor]
             holders = (index, *readers)
-            released[tensor] = backward if training else max(readers, default=end)
+            if tensor not in outlasting:
+                released[tensor] = backward if training else max(readers, default=end)
             kind = "saved" if training else "live"
             allocate(Block(kind, size_bytes, index + 1, released[tensor], holders))  # type: ignore[arg-type]
             if training and readers:

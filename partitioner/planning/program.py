@@ -143,7 +143,7 @@ class Program:
         self._cover(np.repeat(spared, list(map(len, holders))), self._beyond[0, nodes])
         working = memory.working_bytes[moment]
         variables = [spared, self._beyond[0, memory.running[[moment]]], *self._passes[0]]
-        sizes = np.concatenate([-block_bytes[blocks], [-working], kept_bytes, kept_bytes])
+        sizes = np.concatenate([-block_bytes[blocks], [-working], *kept_bytes])
         room = limit - memory.input_bytes - working - block_bytes.sum()
         self._at_most(np.concatenate(variables), sizes / (limit or 1), room / (limit or 1))
 

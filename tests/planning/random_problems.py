@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from partitioner.core.graph import Graph, Node, Tensor, Tie
+from partitioner.core.graph import Graph, Node, State, Tensor, Tie
 from partitioner.core.link import Link, Radio
 from partitioner.core.profile import Profile, Timing
 
@@ -24,11 +24,14 @@ def random_graph(rng, training, most_nodes, wide):
         inputs = rng.sample(recent, min(len(recent), rng.choice([0, 1, 1, 1, 2, 3]) or is_loss))
         if is_loss:
             inputs.append(len(tensors))
-            tensors.append(Tensor("labels", size()))
+            labels_bytes = tensors[0].size_bytes if rng.random() < 0.2 else size()
+            tensors.append(Tensor("labels", labels_bytes))
         after = (rng.randrange(index),) if index and rng.random() < 0.1 else ()
         weights = size() if rng.random() < 0.6 and not is_loss else 0
         name = "loss" if is_loss else f"n{index}"
-        nodes.append(Node(name, "", name, tuple(inputs), after, weights, bool(weights)))
+        kind = rng.choice(["", "Linear", "LayerNorm"])
+        mixes = rng.choice([None, None, False, bool(weights)])
+        nodes.append(Node(name, kind, name, tuple(inputs), after, weights, bool(weights), mixes))
         for k in range(rng.choice([1, 1, 1, 2])):
             tensors.append(Tensor(f"{name}[{k}]", size(), index, training and rng.random() < 0.8))
     outputs = () if training else {len(tensors) - 1, rng.randrange(len(tensors))}
@@ -36,7 +39,12 @@ def random_graph(rng, training, most_nodes, wide):
         Tie(tuple(sorted(rng.sample(range(count), 2))), "are tied", rng.random() < 0.5)
         for _ in range(rng.random() < 0.3)
     ]
-    return Graph(tuple(nodes), tuple(tensors), tuple(outputs), tuple(ties))
+    states = []
+    if rng.random() < 0.4:
+        reads = (1,) if tensors[1].name == "in1" else ()
+        writes = tuple(rng.sample(range(len(tensors)), 2))
+        states.append(State("kept", "attribute", reads=reads, writes=writes))
+    return Graph(tuple(nodes), tuple(tensors), tuple(outputs), tuple(ties), states=tuple(states))
 
 
 def random_profiles(rng, machines, *, training=None, most_nodes=8):
@@ -69,18 +77,33 @@ def random_link(rng):
     return Link(*rates, rng.choice([0, 0.03]), radio=radio)
 
 
+def mixes(node):
+    if node.mixes is None:
+        return node.has_parameters and node.kind != "LayerNorm"
+    return node.mixes
+
+
+def labels_are_private(graph, names):
+    sizes = {tensor.name: tensor.size_bytes for tensor in graph.inputs}
+    return "labels" in sizes and any(sizes[name] == sizes["labels"] for name in names)
+
+
 def private_tensors(graph, names):
     private = {i for i, t in enumerate(graph.tensors) if t.name in names}
-    for index, tensor in enumerate(graph.tensors):
-        node = None if tensor.producer is None else graph.nodes[tensor.producer]
-        if node and not node.has_parameters and private & set(node.inputs):
-            private.add(index)
+    for _call in range(2):
+        for index, tensor in enumerate(graph.tensors):
+            node = None if tensor.producer is None else graph.nodes[tensor.producer]
+            if node and not mixes(node) and private & set(node.inputs):
+                private.add(index)
+        for state in graph.states:
+            if private & set(state.writes):
+                private.update(state.reads)
     return private
 
 
 def nodes_that_see_label_gradients(graph, node):
     found = {node}
-    if not graph.nodes[node].has_parameters:
+    if not mixes(graph.nodes[node]):
         for tensor in (graph.tensors[t] for t in graph.nodes[node].inputs):
             if tensor.needs_gradient:
                 found |= nodes_that_see_label_gradients(graph, tensor.producer)
@@ -89,8 +112,11 @@ def nodes_that_see_label_gradients(graph, node):
 
 def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)):
     """One dict of figures for each valid assignment of nodes to stages."""
-    graph, training = profiles[0].graph, profiles[0].mode == "training"
-    u_shape = "labels" in private
+    graph = profiles[0].graph
+    u_shape = labels_are_private(graph, private)
+    if u_shape:
+        private = [*private, "labels"]
+    results = {*graph.outputs, *(tensor for state in graph.states for tensor in state.writes)}
     machine_of = [*range(len(profiles)), *[0] * u_shape]
     names = ["device", "server"] if len(profiles) == 2 else ["device", "edge", "server"]
     secret = private_tensors(graph, private)
@@ -122,7 +148,8 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
         for index, tensor in enumerate(graph.tensors):
             source = 0 if tensor.producer is None else where[tensor.producer]
             targets = [source] + [where[n] for n in graph.consumers[index]]
-            targets += [0] * (index in graph.outputs)
+            if index in results:
+                targets.append(0)
             bits = 8 * tensor.size_bytes
             for hop in range(source, max(targets)):
                 up[hop] += bits / links[hop].uplink_bps
@@ -130,8 +157,9 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
                 counts[hop] += tensor.name != "labels"
             for hop in range(min(targets), source):
                 down[hop] += bits / links[hop].downlink_bps
-                up[hop] += tensor.needs_gradient * bits / links[hop].uplink_bps
-                counts[-1 - hop] += training
+                if u_shape:
+                    up[hop] += tensor.needs_gradient * bits / links[hop].uplink_bps
+                    counts[-1 - hop] += 1
         trips = sum(link.rtt_s for link in links[: max(where)]) * (2 if u_shape else 1)
         waiting = sum(work[1:] + up[1:] + down[1:]) + trips
         radio, link = links[0].radio, links[0]

@@ -6,7 +6,12 @@ import pytest
 import partitioner as pt
 from partitioner.planning import branching, search
 from partitioner.planning.api import pose
-from tests.planning.random_problems import every_cut, random_link, random_profiles
+from tests.planning.random_problems import (
+    every_cut,
+    labels_are_private,
+    random_link,
+    random_profiles,
+)
 
 POWERS = {"compute_power": 4, "idle_power": 1}
 
@@ -64,7 +69,7 @@ def check_combination(seed, objective, machines, u_shape):
     plan = pt.plan(profiles[0], profiles[-1], links[0], **options)
     assert plan.value == close(min(cut[objective] for cut in cuts)), seed
     assert (plan.status, plan.violations) == ("optimal", ())
-    assert len(plan.stages) == machines + u_shape
+    assert len(plan.stages) == machines + labels_are_private(graph, shared["private"])
 
 
 @pytest.mark.parametrize("objective", ["latency", "energy", "throughput"])

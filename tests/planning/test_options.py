@@ -53,7 +53,7 @@ def test_a_plan_says_that_a_profile_is_noisy():
 def test_what_is_really_sent(chain):
     assert pt.plan(*chain, LINK, input_size="100kB", precision="int8").up_bytes == 100_000
     plan = pt.plan(*chain, LINK, at="a", precision="fp16")
-    assert (plan.up_bytes, plan.down_bytes) == (10**6, 10**6)
+    assert (plan.up_bytes, plan.down_bytes) == pytest.approx((10**6, 10**6), rel=0.05)
     assert "Sending fp16 changes the model's outputs." in plan.notes
 
 

@@ -1,0 +1,181 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from msgspec.structs import replace
+from torch import nn
+
+import partitioner as pt
+from partitioner.core.graph import Graph, Node, State, Tie
+from partitioner.core.privacy import kind_mixes, private_nodes
+from tests.planning.graphs import floats, slow_and_fast
+
+FAST = pt.Link(1e12)
+
+
+class Cast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.fc(x.type_as(self.fc.weight) + 0)
+
+
+class Dense(nn.Module):
+    """A leaf whose output holds its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(6, 6))
+
+    def forward(self, x):
+        return torch.cat([x, F.linear(x, self.weight)], dim=1)
+
+
+def as_stored(graph):
+    """The graph as an earlier release saved it."""
+    nodes = tuple(replace(node, mixes=None) for node in graph.nodes)
+    return replace(graph, nodes=nodes, states=())
+
+
+def sent(plan):
+    return [crossing.tensor for crossing in plan.crossing if crossing.source == "device"]
+
+
+@pytest.mark.parametrize("read", [lambda graph: graph, as_stored], ids=["traced", "stored"])
+@pytest.mark.parametrize(
+    ("first", "width", "mixer"),
+    [
+        (Cast, 6, "0.fc"),
+        (nn.PReLU, 6, "1"),
+        (lambda: nn.LayerNorm(6), 6, "1"),
+        (lambda: nn.BatchNorm1d(6), 6, "1"),
+        (lambda: nn.Embedding(50, 6).requires_grad_(False), 6, "1"),
+        (Dense, 12, "1"),
+        (lambda: nn.Linear(6, 6), 6, "0"),
+    ],
+)
+def test_privacy_ends_at_the_first_layer_that_mixes(first, width, mixer, read):
+    model = nn.Sequential(first(), nn.Linear(width, 5), nn.ReLU(), nn.Linear(5, 2)).eval()
+    x = torch.randint(50, (4,)) if isinstance(model[0], nn.Embedding) else torch.randn(4, 6)
+    pair = slow_and_fast(read(pt.trace(model, (x,))))
+    assert sent(pt.plan(*pair, FAST, private="input")) == [mixer]
+
+
+def test_which_kinds_mix():
+    mixing = "Linear linear Conv2d conv_transpose1d LazyConv3d LSTM GRUCell MultiheadAttention "
+    mixing += "matmul __rmatmul__ addmm einsum ParametrizedConv1d"
+    others = "Embedding EmbeddingBag LayerNorm BatchNorm2d PReLU type_as mul checkpoint ConvBlock "
+    others += "TransformerEncoderLayer LinearScale"
+    assert [kind for kind in mixing.split() if not kind_mixes(kind)] == []
+    assert [kind for kind in others.split() if kind_mixes(kind)] == []
+
+
+def chain(*kinds, width=8):
+    """Layers with parameters, one after another from `x`."""
+    nodes = [Node(f"n{k}", kind, "", (k,), (), 4, True) for k, kind in enumerate(kinds)]
+    made = [floats(node.name, 4, width, producer=k) for k, node in enumerate(nodes)]
+    return Graph(tuple(nodes), (floats("x", 4, 8), *made), (len(nodes),))
+
+
+@pytest.mark.parametrize(("width", "kept"), [(8, [0, 1]), (3, [0])])
+def test_a_stored_einsum_mixes_only_if_its_result_cannot_be_its_input_scaled(width, kept):
+    assert private_nodes(chain("einsum", "Linear", "Linear", width=width), "x") == kept
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_what_a_trace_found_counts_above_a_kind_on_either_machine(side):
+    stored = chain("Linear", "Linear", "Linear")
+    traced = replace(stored, nodes=(replace(stored.nodes[0], mixes=False), *stored.nodes[1:]))
+    pair = list(slow_and_fast(stored))
+    pair[side] = replace(pair[side], graph=traced)
+    assert sent(pt.plan(*pair, FAST, private="x")) == ["n1"]
+
+
+def test_a_plan_says_that_it_took_a_tables_row_on_trust():
+    plan = pt.plan(*slow_and_fast(chain("", "")), FAST, private="x")
+    assert sent(plan) == ["n0"] and "Privacy ends at n0" in " ".join(plan.notes)
+
+
+def two_branches(second, **fields):
+    """`a` reads the input named `input`, `copy` and then `b` the other, and `sum` both."""
+    tensors = [floats("input", 4, 8), floats(second, 4, 9)]
+    tensors += [floats(name, 4, 2, producer=k) for k, name in enumerate(["copy", "b", "a", "sum"])]
+    nodes = (
+        Node("copy", "clone", "", (1,), (), 0),
+        Node("b", "Linear", "", (2,), (), 4, True),
+        Node("a", "Linear", "", (0,), (), 4, True),
+        Node("sum", "add", "", (3, 4), (), 0),
+    )
+    return slow_and_fast(Graph(nodes, tuple(tensors), (5,), **fields))
+
+
+@pytest.mark.parametrize("second", ["mask", "labels"])
+def test_input_means_every_input_whatever_their_names(second):
+    assert sent(pt.plan(*two_branches(second), FAST, private="input")) == ["b", "a"]
+
+
+def test_an_input_named_input_can_still_be_given_a_size():
+    plan = pt.plan(*two_branches("mask"), FAST, input_size={"input": 5})
+    assert plan.up_bytes == 5 + 4 * 4 * 9
+
+
+@pytest.mark.parametrize(("written", "crossing"), [(0, ["b", "a"]), (4, ["kept", "a"])])
+def test_kept_state_is_private_only_if_what_was_written_to_it_is(written, crossing):
+    state = State("kept", "attribute", reads=(1,), writes=(written,))
+    plan = pt.plan(*two_branches("kept", states=(state,)), FAST, private="input")
+    assert sent(plan) == crossing
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"states": (State("bank", "resident", nodes=(0, 2)),)},
+        {"ties": (Tie((0, 2), "use bank, which changes"),)},
+    ],
+)
+def test_a_buffer_carries_a_private_input_to_the_other_nodes_that_use_it(fields):
+    device, _ = two_branches("mask", **fields)
+    graph = replace(device.graph, tensors=(floats("x", 4, 8), *device.graph.tensors[1:]))
+    assert sent(pt.plan(*slow_and_fast(graph), FAST, private="x")) == ["b", "a"]
+
+
+def trained(model, x, labels, loss):
+    profile = pt.profile(model, (x,), labels=labels, loss=loss, device="cpu", repeats=1, warmup=0)
+    return slow_and_fast(profile.graph, "training")
+
+
+def autoencoder():
+    layers = [nn.Linear(6, 3), nn.ReLU(), nn.Linear(3, 5), nn.Linear(5, 6), nn.LayerNorm(6)]
+    x = torch.randn(4, 6)
+    return trained(nn.Sequential(*layers), x, x.clone(), F.mse_loss)
+
+
+def test_labels_that_may_be_the_input_are_private_with_it():
+    device, server = autoencoder()
+    plan = pt.plan(device, server, FAST, private="input")
+    assert [stage.nodes for stage in plan.stages] == [("0",), ("1", "2"), ("3", "4", "loss")]
+    assert sent(plan) == ["0"] and "private too" in " ".join(plan.notes)
+    (name,) = plan.options.private
+    kept = [server.graph.nodes[index].name for index in private_nodes(server.graph, name)]
+    assert tuple(kept) == plan.device_nodes
+
+
+def test_a_language_models_flattened_labels_are_private_with_its_tokens():
+    layers = [nn.Embedding(9, 4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 9), nn.Flatten(0, 1)]
+    tokens = torch.randint(9, (2, 6))
+    pair = trained(nn.Sequential(*layers), tokens[:, :-1], tokens[:, 1:].flatten(), F.cross_entropy)
+    assert pt.plan(*pair, FAST, private="input").stages[1].nodes == ("2",)
+
+
+def test_a_classifiers_labels_may_still_cross():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 3))
+    # Two floats take the bytes of one label.
+    pair = trained(model, torch.randn(4, 2), torch.randint(3, (4,)), F.cross_entropy)
+    assert sent(pt.plan(*pair, FAST, private="input")) == ["labels", "0"]
+
+
+def test_private_labels_reach_back_to_a_layer_that_mixes_and_point_out_their_copy():
+    plan = pt.plan(*autoencoder(), FAST, private="labels")
+    assert plan.stages[2].nodes == ("3", "4", "loss")
+    assert "add --private input" in " ".join(plan.notes)
