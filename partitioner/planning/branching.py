@@ -8,6 +8,7 @@ small enough for an integer program.
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +18,14 @@ from partitioner.planning.mincut import TOLERANCE, Network
 from partitioner.planning.narrowing import Narrowing
 from partitioner.planning.question import Question, Solution
 
+if TYPE_CHECKING:
+    from partitioner.planning.program import Outcome, Program
+
 # An integer program over this many open choices takes a few hundredths of a second.
 SMALL_ENOUGH = 150
 _STARTING_CUTS = 64
+# The check of a proof looks this fraction below it, which is clear of the solver's tolerance.
+_CHECK_MARGIN = 1e-5
 
 
 class Branching:
@@ -131,17 +137,35 @@ class _Run:
         program = Program(self._rules, narrowed, reach, objective, scale, limits)
         for key in excluded:
             program.exclude(np.frombuffer(key, dtype=np.int8))
-        while True:
-            placement, bound, finished = program.solve(self._deadline - time.monotonic())
-            if placement is None or self.consider(placement) or not finished:
-                break
-            # Memory enters one moment at a time, and the solver's tolerance can pass a limit.
-            program.exclude(placement)
-            if cost.options.memory_limit_bytes is not None:
-                program.limit_memory(int(self._rules.device_use(placement).argmax()))
+        _, bound, finished = self._solve_checked(program)
         if finished and 0 < self._to_beat < scale / 100:
             # The solver's tolerances are relative to the scale, which was far too large.
             return self._solve_program(reach, allowed, known_bound)
         self.bound = min(self.bound, max(bound, known_bound))
         self.finished &= finished
         return None
+
+    def _solve_checked(self, program: "Program") -> "Outcome":
+        """Solve, and then search once more for what the answer claims to have ruled out.
+
+        Releases of HiGHS have called a wrong answer optimal, or a feasible program infeasible: some
+        programs with its presolve, and others without. So the second search takes the other way.
+        A large program is not checked, since that would take several times as long as its proof.
+        """
+        first = self._solve_until_allowed(program, math.inf, presolve=True)
+        if not (program.is_small and first.finished and first.bound > 0):
+            return first
+        ruled_out = first.bound * (1 - _CHECK_MARGIN)
+        second = self._solve_until_allowed(program, ruled_out, presolve=False)
+        return first if second.placement is None else second
+
+    def _solve_until_allowed(self, program: "Program", most: float, *, presolve: bool) -> "Outcome":
+        while True:
+            outcome = program.solve(self._deadline - time.monotonic(), most, presolve=presolve)
+            placement = outcome.placement
+            if placement is None or self.consider(placement) or not outcome.finished:
+                return outcome
+            # Memory enters one moment at a time, and the solver's tolerance can pass a limit.
+            program.exclude(placement)
+            if self._cost.options.memory_limit_bytes is not None:
+                program.limit_memory(int(self._rules.device_use(placement).argmax()))

@@ -77,7 +77,7 @@ class Program:
             self._at_most(
                 np.append(everything, self._value), np.append(quantities @ row / scale, -1), 0
             )
-        self._choices = int((allowed.sum(axis=0) - 1).sum())
+        self.is_small = (allowed.sum(axis=0) - 1).sum() <= EXACT_CHOICES
 
     def _variables(self, upper: ArrayLike) -> Indices:
         bounds = np.asarray(upper, dtype=float)
@@ -147,9 +147,11 @@ class Program:
         room = limit - memory.input_bytes - working - block_bytes.sum()
         self._at_most(np.concatenate(variables), sizes / (limit or 1), room / (limit or 1))
 
-    def solve(self, time_limit_s: float) -> Outcome:
-        """Search for at most `time_limit_s`."""
+    def solve(self, time_limit_s: float, most: float, *, presolve: bool) -> Outcome:
+        """Search for at most `time_limit_s`, for an objective of at most `most`."""
         size = len(self._upper)
+        upper = np.array(self._upper)
+        upper[self._value] = np.minimum(upper[self._value], most / self._scale)
         rows, columns, values = map(np.concatenate, zip(*self._entries, strict=True))
         matrix = coo_matrix((values, (rows, columns)), shape=(len(self._limits), size))
         price, integral, lower = np.zeros((3, size))
@@ -157,11 +159,12 @@ class Program:
         result = milp(
             price,
             integrality=integral,
-            bounds=Bounds(lower, self._upper),
+            bounds=Bounds(lower, upper),
             constraints=LinearConstraint(matrix, ub=self._limits),
             options={
+                "presolve": presolve,
                 "time_limit": max(time_limit_s, 0.0),
-                "mip_rel_gap": COARSE_GAP if self._choices > EXACT_CHOICES else 0.0,
+                "mip_rel_gap": 0.0 if self.is_small else COARSE_GAP,
             },
         )
         # scipy gives a model that HiGHS rejects the same status as an infeasible one.

@@ -2,9 +2,10 @@ import random
 
 import numpy as np
 import pytest
+from scipy.optimize import Bounds, OptimizeResult, milp
 
 import partitioner as pt
-from partitioner.planning import branching, search
+from partitioner.planning import branching, program, search
 from partitioner.planning.api import pose
 from tests.planning.random_problems import (
     every_cut,
@@ -84,6 +85,21 @@ def test_constraints_with_more_stages(monkeypatch, objective, machines, u_shape)
     monkeypatch.setattr(branching, "SMALL_ENOUGH", 6)
     for seed in range(50):
         check_combination(seed, objective, machines, u_shape)
+
+
+@pytest.mark.parametrize("claim", ["infeasible", "optimal"])
+def test_a_wrong_proof_of_the_integer_solver_is_caught(monkeypatch, claim):
+    def faulty(price, *, bounds, options, **rest):
+        if options["presolve"] and claim == "infeasible":
+            return OptimizeResult(status=2, message="The problem is infeasible.")
+        if options["presolve"]:
+            # With the objective held at its worst, any placement that fits is called optimal.
+            bounds = Bounds(np.where(price > 0, bounds.ub, bounds.lb), bounds.ub)
+        return milp(price, bounds=bounds, options=options, **rest)
+
+    monkeypatch.setattr(program, "milp", faulty)
+    for seed in range(40):
+        check_combination(seed, "throughput", 3, u_shape=False)
 
 
 @pytest.mark.parametrize("objective", ["latency", "energy", "throughput"])
