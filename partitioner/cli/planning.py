@@ -65,6 +65,7 @@ def plan(
     extra: dict[str, Any] = {}
     if at and (holds or runners_up):
         raise PartitionerError("--range and --runners-up are about the best cut. Leave out --at.")
+    changing = None
     if trace or downlink_trace:
         from partitioner.importers.api import import_trace
 
@@ -73,9 +74,10 @@ def plan(
                 "--trace gives the uplink, and takes no other rate, --at or --range."
             )
         traces = import_trace(trace), import_trace(downlink_trace) if downlink_trace else None
-        along = api.plan_trace(
+        changing = api.pose_trace(
             *profiles, *traces, rtt=link.rtt or 0, radio=parse_radio(link.radio), **options
         )
+        along = changing.best()
         result, lines = along.fixed, summaries.trace_lines(along)
         extra["trace"] = {key: getattr(along, key) for key in along.__struct_fields__[1:]}
     else:
@@ -88,13 +90,18 @@ def plan(
         extra["range"] = {"from_bps": low_bps, "to_bps": high_bps if high_bps < math.inf else None}
         lines.append(summaries.range_line(low_bps, high_bps))
     if runners_up:
-        extra["runners_up"] = others = api.runners_up(*question, runners_up, **options)
+        if changing:
+            others = changing.runners_up(runners_up)
+        else:
+            others = api.runners_up(*question, runners_up, **options)
+        extra["runners_up"] = others
         tables += [summaries.runners_up_table(others)] if others else []
     if pareto:
-        extra["pareto"] = front = list(api.pareto_front(*question, **options))
+        front = changing.pareto_front() if changing else api.pareto_front(*question, **options)
+        extra["pareto"] = list(front)
         tables.append(summaries.plans_table("The latency-energy front", front))
     if every:
-        points = api.plan_all(*question, **options)
+        points = changing.cut_points() if changing else api.plan_all(*question, **options)
         extra["cuts"] = [p.rows()[0] | {"device_nodes": p.device_nodes} for p in points if as_json]
         tables.append(summaries.plans_table("Every cut point", points, None if at else result))
     if output:

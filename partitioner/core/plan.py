@@ -30,20 +30,25 @@ class Crossing(msgspec.Struct, frozen=True):
     gradient_bytes: int
 
 
-class Baselines(msgspec.Struct, frozen=True):
-    """The latency of not splitting, whatever the constraints; None where not measured."""
+class Baselines(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The latency of not splitting, whatever the constraints; None where not measured.
+
+    `forbidden` has each machine on which running the whole model would break a constraint.
+    """
 
     all_device_s: float | None
     all_server_s: float | None
+    forbidden: tuple[MachineName, ...] = ()
 
 
 class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     """Where each node runs, and what one step then costs.
 
     `total_s` is the sum of the seven times that follow it. With three tiers, those of the link
-    add up both hops. `step_s` is the time between steps in a full pipeline. `sources` says where
-    each machine's times come from. The objective is within the fraction `gap` of the best
-    possible; `status` is `priced` for a cut that was named, not searched for.
+    add up both hops. `step_s` is the time between steps in a full pipeline, and `epoch_s` is for
+    steps that do not overlap. `sources` says where each machine's times come from. The objective
+    is within the fraction `gap` of the best possible; `status` is `priced` where nothing is proven,
+    as for a cut that was named.
     """
 
     FORMAT: ClassVar[str] = "plan"
@@ -158,8 +163,9 @@ class RunnerUp(msgspec.Struct, frozen=True):
 class TracePlan(msgspec.Struct, frozen=True):
     """The best fixed cut along a trace, against planning again in every interval.
 
-    `fixed` is priced at the trace's harmonic mean rates, which gives its mean over time.
-    `replanned` is the mean of the objective when each interval has its own best cut.
+    The figures of `fixed` are means over the trace, and its link has the steady rates that give
+    them. `replanned` is the mean of the objective when the steps that begin in each interval have
+    a cut of their own, chosen with the rates ahead known.
     """
 
     fixed: Plan

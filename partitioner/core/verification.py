@@ -11,6 +11,9 @@ from partitioner.core.precision import Precision
 from partitioner.core.profile import Mode, Seconds
 from partitioner.core.tabular import Row, Tabular
 
+# A cut is a rival of the chosen one if it took less than this many times as long.
+RIVAL_MARGIN = 1.1
+
 
 class Parts(msgspec.Struct, frozen=True):
     """A step's time, by part. `transfer_s` is all the rest: link, round trips and packing."""
@@ -48,7 +51,8 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
     """The result of `verify`.
 
     `regret` is how much slower the chosen cut was than the cut named `fastest`, as a fraction,
-    when the finalists were timed again in turns. `emulated` says that the link was paced.
+    when the finalists were timed again in turns; without `rivals` there were none, and it is 0.
+    `emulated` says that the link was paced.
     """
 
     FORMAT: ClassVar[str] = "verification"
@@ -61,6 +65,13 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
     cuts: tuple[VerifiedCut, ...]
     fastest: str
     regret: float
+
+    @property
+    def rivals(self) -> list[VerifiedCut]:
+        """The allowed cuts that came close enough to the chosen one to be timed against it."""
+        chosen_s = max((cut.measured_s for cut in self.cuts if cut.chosen), default=0.0)
+        others = (cut for cut in self.cuts if cut.allowed and not cut.chosen)
+        return [cut for cut in others if cut.measured_s < RIVAL_MARGIN * chosen_s]
 
     @property
     def median_error(self) -> float:

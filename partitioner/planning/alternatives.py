@@ -4,7 +4,7 @@ import numpy as np
 
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, RunnerUp
-from partitioner.planning.cost import Floats, Placement
+from partitioner.planning.cost import Floats
 from partitioner.planning.problem import Problem
 from partitioner.planning.question import Question
 
@@ -17,23 +17,28 @@ def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
     """The `count` best cuts other than `plan`, and whether each ties with it within the noise."""
     link, chosen = plan.link, problem.placement_of(plan)
     excluded, found = {chosen.tobytes()}, []
-    own_samples = _sampled_values(problem, chosen, link)
     for _ in range(count):
         solution = problem.search.best(problem.search.question(link, excluded))
         if solution is None:
             break
         excluded.add(solution.placement.tobytes())
-        other, tied = problem.price(solution.placement, link, solution), None
-        if len(own_samples) > 1:
-            differences = _sampled_values(problem, solution.placement, link) - own_samples
-            error = _MEDIAN_FACTOR * differences.std(ddof=1) / np.sqrt(len(differences))
-            tied = bool(abs(other.value - plan.value) <= _STANDARD_ERRORS * error)
-        found.append(RunnerUp(other, tied))
+        other = problem.price(solution.placement, link, solution)
+        found.append(RunnerUp(other, ties(problem, plan, other)))
     return found
 
 
-def _sampled_values(problem: Problem, placement: Placement, link: Link) -> Floats:
+def ties(problem: Problem, plan: Plan, other: Plan) -> bool | None:
+    """Whether two plans differ by no more than the noise; None with no samples to judge it by."""
+    differences = _sampled_values(problem, other) - _sampled_values(problem, plan)
+    if len(differences) < 2:
+        return None
+    error = _MEDIAN_FACTOR * differences.std(ddof=1) / np.sqrt(len(differences))
+    return bool(abs(other.value - plan.value) <= _STANDARD_ERRORS * error)
+
+
+def _sampled_values(problem: Problem, plan: Plan) -> Floats:
     """The objective with each machine's times taken from one of its sampled steps in turn."""
+    placement = problem.placement_of(plan)
     cost, sampled = problem.cost, {}
     for position, timings in enumerate(cost.timings):
         count = max(len(timing.forward_samples_s) for timing in timings if timing)
@@ -47,7 +52,7 @@ def _sampled_values(problem: Problem, placement: Placement, link: Link) -> Float
     for position, deviations_s in sampled.items():
         # Reversed on the server, so that one profile on both sides does not cancel its own noise.
         quantities[:, cost.compute[position]] += deviations_s[:count][:: -1 if position else 1]
-    values: Floats = (quantities @ cost.objective(link).T).max(axis=1)
+    values: Floats = (quantities @ cost.objective(plan.link).T).max(axis=1)
     return values
 
 

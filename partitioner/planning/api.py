@@ -9,8 +9,9 @@ from partitioner.core.options import parse_options
 from partitioner.core.plan import Plan, Plans, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
-from partitioner.planning import alternatives, sweeping, traces
+from partitioner.planning import alternatives, sweeping
 from partitioner.planning.problem import Problem
+from partitioner.planning.traces import TraceProblem
 
 
 def pose(
@@ -18,6 +19,22 @@ def pose(
 ) -> Problem:
     """The problem that these profiles and options make."""
     return Problem.of(device, server, edge, parse_options(**options))
+
+
+def pose_trace(
+    device: Profile,
+    server: Profile,
+    uplink: RateTrace,
+    downlink: RateTrace | None = None,
+    *,
+    rtt: str | float = 0.0,
+    downlink_ratio: float = 1.0,
+    radio: Radio | None = None,
+    **options: Any,
+) -> TraceProblem:
+    """The problem that these profiles and options make along a trace."""
+    link = _shape_of_link(downlink_ratio, rtt, radio)
+    return TraceProblem(pose(device, server, **options), link, uplink, downlink)
 
 
 def as_link(link: Link | str) -> Link:
@@ -101,7 +118,7 @@ def plan_trace(
 ) -> TracePlan:
     """The best fixed cut along a trace, and what planning again along it would gain."""
     link = _shape_of_link(downlink_ratio, rtt, radio)
-    return traces.plan_trace(pose(device, server, **options), link, uplink, downlink)
+    return TraceProblem(pose(device, server, **options), link, uplink, downlink).best()
 
 
 def _shape_of_link(downlink_ratio: float, rtt: str | float, radio: Radio | None) -> Link:

@@ -139,6 +139,11 @@ class Constraints:
             broken.append(f"needs {format_bytes(peak)} of device memory")
         return broken
 
+    def exceeded(self, quantities: Floats, link: Link) -> list[str]:
+        """The limits that `quantities` go over, each as a phrase."""
+        over = (phrase for row, most, phrase in self.limits(link) if row @ quantities > most)
+        return list(dict.fromkeys(over))
+
     def limits(self, link: Link) -> list[tuple[Floats, float, str]]:
         """Weights, the most that they may add up to, and a phrase for going over."""
         limits = []

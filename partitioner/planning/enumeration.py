@@ -64,9 +64,11 @@ class CutList:
         """The heads within `limits`, best first. The sum of the objective's rows breaks ties."""
         rows = objective @ self.quantities.T
         values = rows[0] if len(rows) == 1 else rows.max(axis=0)
+        given = 0
         if len(objective) == 1 and not limits and len(values):
             yield self._placement(int(values.argmin()))  # The first is mostly all that is wanted.
-        order = np.lexsort((rows.sum(axis=0), values))
+            given = 1
+        order = np.lexsort((rows.sum(axis=0), values))[given:]
         for weights, most in limits:
             # Only a margin for rounding: the caller checks each head exactly.
             order = order[self.quantities[order] @ weights <= most * (1 + 1e-6)]

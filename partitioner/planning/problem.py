@@ -17,11 +17,13 @@ from partitioner.planning.blame import why_infeasible
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, CostModel, Floats, Placement
 from partitioner.planning.describing import Description, describe
+from partitioner.planning.epochs import steps_per_epoch
 from partitioner.planning.question import Solution
 from partitioner.planning.search import Search
 
 # Each plan lists every node, so a list of them grows with the square of the graph.
 MAX_CUT_POINTS = 5000
+_ENDS: tuple[MachineName, ...] = ("device", "server")
 
 
 class Problem:
@@ -45,7 +47,7 @@ class Problem:
         self.search = Search(self.rules)
         self._sources = {machine: p.describe() for machine, p in self.cost.profiles.items()}
         self._describe = lru_cache(maxsize=256)(self._describe_uncached)
-        self._steps_per_epoch = self._count_steps()
+        self.steps_per_epoch = steps_per_epoch(self.cost.profiles.values(), options)
 
     @staticmethod
     def of(device: Profile, server: Profile, edge: Profile | None, options: Options) -> "Problem":
@@ -156,9 +158,8 @@ class Problem:
         up_bytes, down_bytes = quantities[cost.sent[0]].tolist()
         step_s = max((cost.pipeline @ times_s).tolist())
         total_s = math.fsum(parts)
-        over = (phrase for row, most, phrase in self.rules.limits(link) if row @ quantities > most)
-        per_step_s = step_s if options.objective == "throughput" else total_s
-        baselines_s = (q if q is None else float(seconds @ q) for q in self._baselines)
+        # A client waits for each step before the next, and for a server that others keep busy.
+        in_a_row_s = max(total_s, step_s)
         return Plan(
             model=self.device.model,
             mode=self.device.mode,
@@ -174,35 +175,57 @@ class Problem:
             round_trip_s=round_trip_s,
             packing_s=packing_s,
             step_s=step_s,
-            epoch_s=self._steps_per_epoch and self._steps_per_epoch * per_step_s,
+            epoch_s=self.steps_per_epoch and self.steps_per_epoch * in_a_row_s,
             energy_j=None if options.compute_w is None else float(cost.joules(link) @ quantities),
             up_bytes=int(up_bytes),
             down_bytes=int(down_bytes),
             device_memory_bytes=words.device_memory_bytes,
-            baselines=Baselines(*baselines_s),
+            baselines=self._baselines(link, seconds),
             crossing=words.crossing,
             device_nodes=words.device_nodes,
             stages=words.stages,
             sources=dict(self._sources),
             link=link,
             options=options,
-            violations=(*words.violations, *dict.fromkeys(over)),
+            violations=(*words.violations, *self.rules.exceeded(quantities, link)),
             notes=words.notes,
         )
 
     def unsplit(self, link: Link) -> list[Plan | None]:
-        """All on the device and all on the server, where measured, whatever the constraints."""
+        """All on the device and all on the server, where measured, with what each violates."""
         plain, placements = self._unsplit
-        return [None if own is None else plain.price(own, link) for own in placements]
+        return [
+            None if own is None else replace(plain.price(own, link), violations=violations)
+            for own, violations in zip(placements, self._unsplit_violations(link), strict=True)
+        ]
+
+    def _baselines(self, link: Link, seconds: Floats) -> Baselines:
+        device_s, server_s = (
+            None if own is None else float(seconds @ own) for own in self.unsplit_quantities
+        )
+        pairs = zip(_ENDS, self._unsplit_violations(link), strict=True)
+        return Baselines(device_s, server_s, tuple(machine for machine, broken in pairs if broken))
+
+    def _unsplit_violations(self, link: Link) -> list[tuple[str, ...]]:
+        return [
+            () if own is None else (*broken, *self.rules.exceeded(own, link))
+            for own, broken in zip(self.unsplit_quantities, self._unsplit_broken, strict=True)
+        ]
+
+    @cached_property
+    def _unsplit_broken(self) -> list[list[str]]:
+        return [[] if own is None else self.rules.broken(own) for own in self._unsplit[1]]
 
     @cached_property
     def _unsplit(self) -> tuple["Problem", list[Placement | None]]:
+        """Their placements, and the problem that prices them: one call is enough, even for a U."""
         plain = self.varied(private=()) if self.cost.returns else self
         cost, ends = plain.cost, (0, self.cost.hops)
         return plain, [cost.uniform(end) if cost.measured[end].all() else None for end in ends]
 
     @cached_property
-    def _baselines(self) -> list[Floats | None]:
+    def unsplit_quantities(self) -> list[Floats | None]:
+        """What all on the device and all on the server add up to, where measured."""
         plain, placements = self._unsplit
         return [None if own is None else plain.cost.quantities(own) for own in placements]
 
@@ -226,16 +249,6 @@ class Problem:
 
     def _describe_uncached(self, key: bytes) -> Description:
         return describe(self.rules, np.frombuffer(key, dtype=np.int8))
-
-    def _count_steps(self) -> int | None:
-        samples, batch_size = self.options.epoch_samples, self.options.batch_size
-        if samples is None:
-            return None
-        methods = (p.method for p in self.cost.profiles.values() if p.method)
-        batch_size = batch_size or next((method.batch_size or 1 for method in methods), None)
-        if batch_size is None:
-            raise PartitionerError("An imported profile does not know its batch. Add --batch-size.")
-        return math.ceil(samples / batch_size)
 
 
 class _Same:

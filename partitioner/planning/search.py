@@ -1,6 +1,6 @@
 """Choosing among the solvers, each of which is exact where it is used."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -34,10 +34,14 @@ class Search:
         """The optimum, or None if no placement is allowed."""
         if not self.cut_list:
             return self._branching.best(question)
+        return next(self.listed(question), None)
+
+    def listed(self, question: Question) -> Iterator[Solution]:
+        """Every allowed placement of `cut_list`, best first."""
+        assert self.cut_list
         for placement in self.cut_list.ranked(question.objective, question.limits):
             if solution := self._offer(placement, question):
-                return solution
-        return None
+                yield solution
 
     def quantities(self, placement: Placement) -> Floats:
         """What a placement that this search gave adds up to."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, read_document
 from partitioner.core.library import load_profiles
@@ -13,6 +15,7 @@ from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
 from partitioner.core.verification import Verification
 from partitioner.planning.api import as_link
+from partitioner.planning.epochs import may_have_batch
 from partitioner.reporting.document import RECIPE, Report
 from partitioner.reporting.recipe import Case, Recipe
 
@@ -62,7 +65,13 @@ def report(
 
 def remake(folder: PathLike) -> Report:
     """The report whose inputs are saved in `folder`."""
-    return Report(read_document(Path(folder) / RECIPE, Recipe))
+    recipe = read_document(Path(folder) / RECIPE, Recipe)
+    profiles = [p for case in recipe.cases for p in (case.device, case.server, case.edge) if p]
+    batch_size = recipe.options.batch_size
+    # Saved inputs cannot be corrected, so a batch that was not the measured one gives way to it.
+    if batch_size and not all(may_have_batch(profile, batch_size) for profile in profiles):
+        recipe = replace(recipe, options=replace(recipe.options, batch_size=None))
+    return Report(recipe)
 
 
 def _pair(given: list[Profiles]) -> tuple[Case, ...]:

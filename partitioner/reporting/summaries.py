@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import astuple
-
 from partitioner.core.plan import Plan, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import LARGE_DRIFT
 from partitioner.core.tabular import Row
@@ -110,15 +108,22 @@ def verification_link(result: Verification) -> str:
 
 def verification_lines(result: Verification) -> list[str]:
     """The verdict."""
-    regret = (
-        f"{result.regret:.1%} slower than the fastest, {result.fastest}"
-        if result.regret
-        else "the fastest"
-    )
+    fastest = "the fastest" if all(cut.allowed for cut in result.cuts) else "the fastest allowed"
+    if result.regret:
+        ranking = (
+            f"Timed again in turns, the chosen cut was {result.regret:.1%} slower than {fastest}, "
+            f"{result.fastest}."
+        )
+    elif result.rivals:
+        ranking = f"Timed again in turns, the chosen cut was {fastest}."
+    elif sum(cut.allowed for cut in result.cuts) > 1:
+        ranking = f"Of the cuts that were run, the chosen one was clearly {fastest}."
+    else:
+        ranking = "No other allowed cut was run."
     return [
         f"The prediction was off by a median {result.median_error:.1%}, and at worst by "
         f"{result.worst_error:.1%}.",
-        f"Timed again in turns, the chosen cut was {regret}.",
+        ranking,
         *(
             f"All on the device, which uses no link, was itself off by {abs(cut.error):.1%}: the "
             "device did not run as it did when it was profiled."
@@ -171,18 +176,21 @@ def plan_lines(plan: Plan) -> list[str]:
             f"{format_bytes(crossing.size_bytes)}{back}"
         )
     counts = {m: sum(len(s.nodes) for s in plan.stages if s.machine == m) for m in plan.sources}
+    # The times up and down are those of both hops, and the bytes those of the first.
+    hop = " on the first hop" if "edge" in counts else ""
     parts: list[tuple[str, float | None, str]] = [
         ("device", plan.device_s, f"{counts['device']} nodes"),
-        ("up", plan.up_s, format_bytes(plan.up_bytes)),
+        ("up", plan.up_s, format_bytes(plan.up_bytes) + hop),
         *([("edge", plan.edge_s, f"{counts['edge']} nodes")] if "edge" in counts else []),
         ("server", plan.server_s, f"{counts['server']} nodes"),
-        ("down", plan.down_s, format_bytes(plan.down_bytes)),
+        ("down", plan.down_s, format_bytes(plan.down_bytes) + hop),
         *([("round trip", plan.round_trip_s, "")] * bool(plan.round_trip_s)),
         *([("packing", plan.packing_s, "")] * bool(plan.packing_s)),
         ("total", plan.total_s, ""),
     ]
-    for machine, baseline_s in zip(("device", "server"), astuple(plan.baselines), strict=True):
-        parts.append((f"all on the {machine}", baseline_s, _against(plan, baseline_s)))
+    baselines_s = {"device": plan.baselines.all_device_s, "server": plan.baselines.all_server_s}
+    for machine, baseline_s in baselines_s.items():
+        parts.append((f"all on the {machine}", baseline_s, _against(plan, machine, baseline_s)))
     lines += ["", "Predicted time for one step"]
     lines += [
         f"  {name:18}{format_value(s, 'seconds'):>9}  {remark}".rstrip()
@@ -190,11 +198,15 @@ def plan_lines(plan: Plan) -> list[str]:
     ]
     extras: list[tuple[str, float | None, Kind]] = [
         (
-            "Pipelined, one step every",
+            "If a client overlapped its steps, one would end every",
             plan.step_s if plan.options.objective == "throughput" else None,
             "seconds",
         ),
-        (f"One epoch of {plan.options.epoch_samples} samples takes", plan.epoch_s, "seconds"),
+        (
+            f"One epoch of {plan.options.epoch_samples} samples, a step at a time, takes",
+            plan.epoch_s,
+            "seconds",
+        ),
         ("The device's energy for one step is", plan.energy_j, "joules"),
         (
             "The device's tensors peak at",
@@ -210,15 +222,13 @@ def plan_lines(plan: Plan) -> list[str]:
     return lines + [""] * bool(said or plan.notes) + said + list(plan.notes)
 
 
-def _against(plan: Plan, baseline_s: float | None) -> str:
+def _against(plan: Plan, machine: str, baseline_s: float | None) -> str:
     if baseline_s is None:
         return "not measured"
-    if not plan.total_s:
-        return ""
-    # Only a constraint keeps the planner from a faster answer.
-    is_fastest = plan.status == "optimal" and plan.options.objective == "latency"
-    forbidden = is_fastest and baseline_s < plan.total_s * (1 - (plan.gap or 0) - 1e-6)
-    return f"{format_number(baseline_s / plan.total_s)}× the total" + ", not allowed" * forbidden
+    remarks = [f"{format_number(baseline_s / plan.total_s)}× the total"] if plan.total_s else []
+    if machine in plan.baselines.forbidden:
+        remarks.append("not allowed")
+    return ", ".join(remarks)
 
 
 def range_line(low_bps: float, high_bps: float) -> str:
@@ -239,12 +249,13 @@ def runners_up_table(runners_up: Sequence[RunnerUp]) -> Table:
 def trace_lines(result: TracePlan) -> list[str]:
     """The fixed cut, and what planning again would gain."""
     kind = OBJECTIVES[result.fixed.options.objective].kind
+    among = "" if result.fixed.status == "optimal" else " of those tried"
     return [
         *plan_lines(result.fixed),
         "",
-        f"That is the best fixed cut over the trace's {format_seconds(result.duration_s)}; its "
-        "link is the harmonic mean.",
-        f"Planning again in each interval would switch {result.switches} times and average "
-        f"{format_value(result.replanned, kind)}, a gain of {result.gain:.1%} before the cost of "
-        "switching.",
+        f"That is the best fixed cut{among} over the trace's {format_seconds(result.duration_s)}. "
+        "A step's figures are means, and the link has the steady rates that give them.",
+        f"Choosing again in each interval, with the rates ahead known, would switch "
+        f"{result.switches} times and average {format_value(result.replanned, kind)}, a gain of "
+        f"{result.gain:.1%} before the cost of switching.",
     ]

@@ -172,4 +172,8 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
             + down[0] * (radio.alpha_down * link.downlink_bps / 1e6 + radio.beta) / 1e3
             + powers[1] * waiting,
             "tensors": max(counts),
+            "device_s": work[0],
+            "up_bits": up[0] * link.uplink_bps,
+            "wait_s": waiting,
+            "down_bits": down[0] * link.downlink_bps,
         }

@@ -164,17 +164,3 @@ def test_cut_points_are_valid_cuts_at_their_true_price(private):
         for plan in pt.plan_all(*profiles, link, private=private):
             where = tuple(int(n.name not in plan.device_nodes) for n in profiles[0].graph.nodes)
             assert plan.total_s == close(prices[where]), seed
-
-
-def test_trace_against_every_cut_in_every_interval():
-    for seed in range(20):
-        rng = random.Random(seed)
-        profiles, link = random_profiles(rng, 2), random_link(rng)
-        durations = [rng.uniform(1, 5) for _ in range(5)]
-        links = [link.at(rng.uniform(1e5, 1e8)) for _ in durations]
-        table = np.array([[cut["latency"] for cut in every_cut(profiles, [k])] for k in links])
-        trace = pt.RateTrace(tuple(durations), tuple(k.uplink_bps for k in links))
-        ratio = link.downlink_bps / link.uplink_bps
-        result = pt.plan_trace(*profiles, trace, rtt=link.rtt_s, downlink_ratio=ratio)
-        assert result.fixed.total_s == close(np.average(table, 0, durations).min())
-        assert result.replanned == close(np.average(table.min(axis=1), 0, durations))

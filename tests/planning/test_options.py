@@ -44,6 +44,40 @@ def test_a_plan_says_what_keeps_it_from_being_faster(chain, tmp_path):
     assert not plan.is_split and "leads from it to c." in " ".join(plan.notes)
 
 
+@pytest.mark.parametrize("objective", ["latency", "energy", "throughput"])
+@pytest.mark.parametrize(
+    ("options", "forbidden"),
+    [
+        ({}, []),
+        ({"private": "x"}, ["server"]),
+        ({"private": "labels"}, ["server"]),
+        ({"deadline": "10s"}, ["device"]),
+        ({"pin": {"a": "device", "c": "server"}, "at": "b"}, ["device", "server"]),
+    ],
+)
+def test_forbidden_baselines_are_marked_under_every_objective(chain, objective, options, forbidden):
+    powers = {"compute_power": 1, "idle_power": 1}
+    link = pt.Link("8Mbps", "16Mbps", "100ms", radio=pt.Radio(1, 1, 1))
+    lines = plan_lines(pt.plan(*chain, link, objective=objective, **powers, **options))
+    assert [line.split()[3] for line in lines if line.endswith("not allowed")] == forbidden
+
+
+def test_an_epoch_has_the_batch_that_was_measured():
+    profile = pt.load("epyc-2-threads/alexnet-training-b8")
+    for options in ({}, {"batch_size": 8}):
+        plan = pt.plan(profile, profile, LINK, samples=640, **options)
+        assert plan.epoch_s == pytest.approx(80 * plan.total_s)
+    for options in ({}, {"samples": 640}):
+        with pytest.raises(pt.PartitionerError, match="measured with a batch of 8"):
+            pt.plan(profile, profile, LINK, batch_size=64, **options)
+
+
+@pytest.mark.parametrize(("clients", "step_s"), [(1, 7.9), (2, 7.9), (10, 18)])
+def test_an_epoch_waits_for_each_step_and_for_a_shared_server(chain, clients, step_s):
+    options = {"objective": "throughput", "clients": clients, "samples": 100, "batch_size": 1}
+    assert pt.plan(*chain, LINK, at="a", **options).epoch_s == pytest.approx(100 * step_s)
+
+
 def test_a_plan_says_that_a_profile_is_noisy():
     steady = pt.load("epyc-2-threads/alexnet-inference-b1")
     noisy = replace(steady, quality=replace(steady.quality, spread=1.4))
