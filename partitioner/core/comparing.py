@@ -33,7 +33,16 @@ def difference(one: Graph, other: Graph) -> Difference | None:
     outputs = [", ".join(graph.tensors[t].name for t in graph.outputs) for graph in (one, other)]
     if both_complete and outputs[0] != outputs[1]:
         return Difference("graph outputs", *outputs)
+    # A graph from before state was traced has none, and says of no node whether it mixes.
+    if both_complete and all(graph.nodes[0].mixes is not None for graph in (one, other)):
+        written = [_written_back(graph) for graph in (one, other)]
+        if written[0] != written[1]:
+            return Difference("the state written back", *written)
     return None
+
+
+def _written_back(graph: Graph) -> str:
+    return ", ".join(graph.tensors[tensor].name for tensor in graph.written_back) or "none"
 
 
 def _inputs(graph: Graph, *, with_labels: bool) -> str:

@@ -6,7 +6,7 @@ from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, RunnerUp
 from partitioner.planning.cost import Floats
 from partitioner.planning.problem import Problem
-from partitioner.planning.question import Question
+from partitioner.planning.question import Question, Solution
 
 _STANDARD_ERRORS = 2
 # The standard error of a median is this many times a mean's, for normal noise.
@@ -22,9 +22,15 @@ def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
         if solution is None:
             break
         excluded.add(solution.placement.tobytes())
-        other = problem.price(solution.placement, link, solution)
+        other = _alternative(problem, solution, link)
         found.append(RunnerUp(other, ties(problem, plan, other)))
     return found
+
+
+def _alternative(problem: Problem, solution: Solution, link: Link) -> Plan:
+    """A cut that won a narrower search is not `optimal`. It does say if the time ran out."""
+    stopped = solution if solution.status == "time limit" else None
+    return problem.price(solution.placement, link, stopped)
 
 
 def ties(problem: Problem, plan: Plan, other: Plan) -> bool | None:
@@ -69,7 +75,7 @@ def pareto_front(problem: Problem, link: Link, resolution: float = 0.0) -> Plans
     while True:
         within = [(seconds, limit_s)] if front else []
         solution = problem.search.best(Question(joules[None], limits + within)) or fastest
-        plan = problem.price(solution.placement, link, solution)
+        plan = _alternative(problem, solution, link)
         if front and (plan.energy_j or 0) <= (front[-1].energy_j or 0) * (1 + 1e-12):
             front.pop()
         front.append(plan)

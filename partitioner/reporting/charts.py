@@ -20,6 +20,7 @@ from partitioner.reporting.canvas import (
     styled,
 )
 from partitioner.reporting.study import BASELINES, Study
+from partitioner.reporting.summaries import for_objective
 from partitioner.reporting.table import Table, unit_for
 
 # Bars past this multiple of the best are cut short, so that the best stays visible.
@@ -39,6 +40,14 @@ _STAR: dict[str, Any] = {
     "color": "black",
     "linestyle": "",
     "markeredgewidth": 0,
+}
+_CROSS: dict[str, Any] = {
+    "marker": "x",
+    "markersize": 7,
+    "color": "black",
+    "linestyle": "",
+    "markeredgewidth": 0.7,
+    "label": "Not allowed",
 }
 
 
@@ -68,6 +77,7 @@ def cuts(study: Study) -> PaperFigure:
     """Latency at each cut, stacked, with a panel for each link."""
     width_in = study.recipe.width_in
     figure, panels = page(width_in, 1, len(study.answers))
+    aim = for_objective(study.recipe.options)
     parts = {"device_s": ("Device", DARK), "transfer_s": ("Transfer", LIGHT)}
     parts |= {
         f"{m}_s": (m.capitalize(), MACHINE_COLOURS[m]) for m in study.problem.cost.machines[1:]
@@ -88,7 +98,7 @@ def cuts(study: Study) -> PaperFigure:
         forbidden = np.array([bool(plan.violations) for plan in plans])
         for bar in axes.patches:
             bar.set_height(max(0.0, min(bar.get_height(), ceiling - bar.get_y())))
-        axes.plot(x[is_best], tips[is_best], label="Best", **_STAR)
+        axes.plot(x[is_best], tips[is_best], label=f"Best{aim}", **_STAR)
         for marker, shown, name in (
             ("x", forbidden, "Not allowed"),
             ("^", (top > ceiling) & ~forbidden, "Taller"),
@@ -101,8 +111,8 @@ def cuts(study: Study) -> PaperFigure:
         title += "\n" * (len(title + answer.best.cut) > letters)
         axes.set_title(title + label(answer.best.cut, letters))
     labels_in = name_columns(panels[-1], [column.label for column in study.cut_columns])
-    panels[-1].set_xlabel("Last layer on the device")
-    _legend(figure, width_in, 4)
+    panels[-1].set_xlabel("Cut after")
+    _legend(figure, width_in, 3 if aim else 4)
     figure.set_figheight(0.7 + labels_in + max(1.3, 0.95 * len(panels)))
     return figure
 
@@ -147,14 +157,19 @@ def bandwidth(study: Study) -> PaperFigure:
     unit, factor = unit_for("seconds", [plan.total_s for plan in plans])
     rates = np.array([plan.link.uplink_bps for plan in plans]) / 1e6
     best = np.array([plan.total_s for plan in plans]) / factor
-    axes.plot(rates, best, color=LIGHT, linewidth=3, label="Best cut", solid_capstyle="butt")
+    aim = for_objective(study.recipe.options)
+    axes.plot(rates, best, color=LIGHT, linewidth=3, label=f"Best cut{aim}", solid_capstyle="butt")
     shown = [best]
-    for key, colour, dashes in (("all_device", DARK, "--"), ("all_server", MIDDLE, ":")):
+    # A sweep has no deadline, so what is forbidden is so at every rate.
+    forbidden = plans[0].baselines.forbidden
+    for machine, colour, dashes in (("device", DARK, "--"), ("server", MIDDLE, ":")):
+        key = f"all_{machine}"
+        name = f"{BASELINES[key]} (not allowed)" if machine in forbidden else BASELINES[key]
         values = (
             np.array([getattr(plan.baselines, f"{key}_s") for plan in plans], dtype=float) / factor
         )
         if np.isfinite(values).all():
-            axes.plot(rates, values, dashes, color=colour, linewidth=1.2, label=BASELINES[key])
+            axes.plot(rates, values, dashes, color=colour, linewidth=1.2, label=name)
             shown.append(values)
     low, high = min(v.min() for v in shown), max(best.max(), *(v.min() for v in shown))
     logarithmic(axes, "x", rates[0], rates[-1])
@@ -173,7 +188,8 @@ def bandwidth(study: Study) -> PaperFigure:
         top.set_xticks([], minor=True)
         top.set_xlabel("The best cut changes at (Mbit/s)")
     axes.set(xlabel="Uplink (Mbit/s)", ylabel=f"Latency ({unit})")
-    figure.legend(loc="outside lower center", ncols=3)
+    is_crowded = width_in < 5 and (aim or forbidden)
+    figure.legend(loc="outside lower center", ncols=1 if is_crowded else 3)
     return figure
 
 
@@ -210,10 +226,17 @@ def speedups(rows: list[dict[str, Any]], objective: str, width_in: float) -> Pap
     """The gain over each baseline, with a line for each workload and link."""
     figure, (axes,) = page(width_in, 0.85 + 0.16 * len(rows))
     y, values = np.arange(len(rows)), [1.0]
+    forbidden = []
     for k, ((key, name), mark) in enumerate(zip(BASELINES.items(), _MARKS, strict=False)):
         gains = np.array([row[f"over_{key}"] for row in rows], dtype=float)
-        axes.plot(gains, y + 0.18 * (k - 1), linestyle="", label=name, **mark)
+        at = y + 0.18 * (k - 1)
+        axes.plot(gains, at, linestyle="", label=name, **mark)
         values += list(gains[gains > 0])
+        for row, gain, own_y in zip(rows, gains, at, strict=True):
+            if key.removeprefix("all_") in row["forbidden"]:
+                forbidden.append((gain, own_y))
+    if forbidden:
+        axes.plot(*np.transpose(forbidden), **_CROSS)
     logarithmic(axes, "x", min(values) / 1.2, max(values) * 1.3)
     axes.axvline(1, color="black", linewidth=0.5, zorder=0)
     names = [
@@ -242,6 +265,9 @@ def verification(result: Verification, width_in: float) -> PaperFigure:
     chosen = np.array([cut.chosen for cut in result.cuts])
     axes.plot(predicted[~chosen], measured[~chosen], linestyle="", label="Other cuts", **_MARKS[0])
     axes.plot(predicted[chosen], measured[chosen], label="Chosen cut", **_STAR)
+    forbidden = np.array([not cut.allowed for cut in result.cuts])
+    if forbidden.any():
+        axes.plot(predicted[forbidden], measured[forbidden], **_CROSS)
     for which in "xy":
         logarithmic(axes, which, *ends)
     axes.set(xlabel=f"Predicted step ({unit})", ylabel=f"Measured step ({unit})")

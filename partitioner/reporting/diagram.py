@@ -86,11 +86,10 @@ def diagram(rows: list[Row], plan: Plan, width_in: float) -> PaperFigure:
             )
     for start in starts:
         source, target = (rows[k]["machine"] for k in (start - 1, start))
-        sent = [
-            c
-            for c in plan.crossing
-            if c.source == source and (c.destination == "device") == (target == "device")
-        ]
+        if target == "device":
+            sent = [c for c in plan.crossing if c.destination == "device"]
+        else:
+            sent = [c for c in plan.crossing if c.source == source and c.destination != "device"]
         size = format_bytes(sum(crossing.size_bytes for crossing in sent))
         middle = y[start] - 1.1
         axes.plot([0, 1], [middle, middle], "--", color="black", linewidth=0.8)

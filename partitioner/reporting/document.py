@@ -20,7 +20,7 @@ from partitioner.reporting.folder import write_folder
 from partitioner.reporting.latex import to_latex
 from partitioner.reporting.recipe import Recipe
 from partitioner.reporting.study import Study
-from partitioner.reporting.summaries import verification_table
+from partitioner.reporting.summaries import for_objective, verification_table
 from partitioner.reporting.table import Table
 
 RECIPE = "inputs.json"
@@ -96,16 +96,13 @@ class Report:
         )
 
         self.tables["sweep"] = exhibits.regions(study)
-        caption = (
-            f"{name}: predicted latency against the uplink. {exhibits.sweep_terms(study)} "
-            f"{exhibits.UNCONSTRAINED}"
-        )
+        caption = f"{name}: predicted latency against the uplink. {exhibits.sweep_terms(study)}"
         self._add("bandwidth", charts.bandwidth(study), caption, exhibits.curve(study))
 
         rows = diagram_rows(study.graph, first.best)
         caption = (
-            f"{name}: the best cut over {first.link_name} is {first.best.cut}. Heavy lines cross "
-            "the link."
+            f"{name}: the best cut{for_objective(self._recipe.options)} over {first.link_name} is "
+            f"{first.best.cut}. Heavy lines cross the link."
         )
         self._add("graph", diagram(rows, first.best, self._recipe.width_in), caption, rows)
 
@@ -119,8 +116,7 @@ class Report:
             rows = table.data[start : start + _SPEEDUP_ROWS]
             figure = charts.speedups(rows, recipe.options.objective, recipe.width_in)
             caption = (
-                f"Predicted gain in {recipe.options.objective} of the best cut over three others. "
-                f"{exhibits.UNCONSTRAINED}"
+                f"Predicted gain in {recipe.options.objective} of the best cut over three others."
             )
             self._add(_numbered("speedups", number), figure, caption, rows)
 
@@ -177,8 +173,9 @@ class Report:
             }
             for study in self._studies
         ]
+        aim = for_objective(self._recipe.options)
         encoded = {name: base64.b64encode(content).decode() for name, content in pictures.items()}
-        return self._fill("index.html", pictures=encoded, sliders=sliders)
+        return self._fill("index.html", pictures=encoded, sliders=sliders, aim=aim)
 
     def _fill(self, template: str, **values: Any) -> str:
         environment = jinja2.Environment(
@@ -205,7 +202,10 @@ class Report:
 
 def _stop(plan: Plan) -> dict[str, Any]:
     """One position of the slider, ready to be shown. The page computes nothing."""
-    parts = (plan.device_s, plan.transfer_s, plan.edge_s + plan.server_s)
+    parts_s = {"device": plan.device_s, "transfer": plan.transfer_s}
+    if "edge" in plan.sources:
+        parts_s["edge"] = plan.edge_s
+    parts_s["server"] = plan.server_s
     return {
         "uplink_bps": plan.link.uplink_bps,
         "total_s": plan.total_s,
@@ -213,9 +213,9 @@ def _stop(plan: Plan) -> dict[str, Any]:
             "uplink": format_rate(plan.link.uplink_bps),
             "cut": plan.cut,
             "total": format_seconds(plan.total_s),
-        }
-        | dict(zip(("device", "transfer", "server"), map(format_seconds, parts), strict=True)),
-        "times": parts,
+            "parts": ", ".join(f"{part} {format_seconds(s)}" for part, s in parts_s.items()),
+        },
+        "times": list(parts_s.items()),
         "stages": [(stage.machine, len(stage.nodes)) for stage in plan.stages],
     }
 

@@ -7,8 +7,6 @@ from partitioner.reporting.study import BASELINES, Study
 from partitioner.reporting.summaries import OBJECTIVES, plans_table, sweep_table
 from partitioner.reporting.table import Column, Table
 
-UNCONSTRAINED = "The unsplit baselines obey no constraints."
-
 
 def provenance(study: Study) -> str:
     """One sentence on where each machine's times come from."""
@@ -23,6 +21,7 @@ def best_cuts(studies: list[Study]) -> Table:
         {"workload": study.case.name, "link": answer.link_name}
         | answer.best.rows()[0]
         | {f"over_{key}": answer.speedup(key) for key in BASELINES}
+        | {"forbidden": ", ".join(answer.best.baselines.forbidden)}
         for study in studies
         for answer in study.answers
     ]
@@ -38,13 +37,16 @@ def best_cuts(studies: list[Study]) -> Table:
     ]
     caption = (
         f"The best cut for {objective}, and its predicted gain over all on the device, all on the "
-        f"server and the best single-tensor cut. {UNCONSTRAINED}"
+        "server and the best single-tensor cut."
     )
+    if any(row["forbidden"] for row in rows):
+        columns.append(Column("forbidden", "Not allowed"))
+        caption += " The last column names the baselines that break a constraint."
     return Table(caption, columns, rows)
 
 
 def cuts(study: Study, link: int, *, every: bool = False) -> Table:
-    """One link's cut points or, where they are too many and not `every`, the best of each group."""
+    """One link's cut points or, where they are too many and not `every`, those of the figure."""
     answer = study.answers[link]
     shown = (column.plans[link] for column in study.cut_columns)
     plans = list(study.cut_points[link]) if every else [plan for plan in shown if plan]
@@ -56,8 +58,11 @@ def cut_scope(study: Study) -> str:
     """Which cuts a figure or a table shows."""
     if not study.is_grouped:
         return "each cut"
-    sampled = f" (of one cut point in {study.stride}, and the optimum)" * (study.stride > 1)
-    return f"the best cut that ends in each group of layers{sampled}"
+    sampled = f", of one cut point in {study.stride}" if study.stride > 1 else ""
+    return (
+        "selected cuts (both ends, the best cuts, and from each other group of layers the cheapest "
+        f"over {study.answers[0].link_name}{sampled})"
+    )
 
 
 def layers(study: Study) -> Table:
@@ -134,6 +139,7 @@ def curve(study: Study) -> list[Row]:
     return [
         {"uplink_bps": plan.link.uplink_bps, "cut": plan.cut, "total_s": plan.total_s}
         | {"all_device_s": plan.baselines.all_device_s, "all_server_s": plan.baselines.all_server_s}
+        | {"forbidden": ", ".join(plan.baselines.forbidden)}
         for plan in study.curve
     ]
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from partitioner.core.options import Options
-from partitioner.core.profile import Profile
+from partitioner.core.profile import Method, Profile
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.core.verification import Verification
 from partitioner.reporting import escaping
@@ -26,12 +26,7 @@ def methods(studies: list[Study]) -> str:
     for machine in cost.machines:
         said += _machine(machine, [study.problem.cost.profiles[machine] for study in studies])
     profiles = [profile for study in studies for profile in study.problem.cost.profiles.values()]
-    if any(profile.method for profile in profiles):
-        said.append(
-            "A measured layer's time is its median within whole steps, after a warm-up and "
-            "without the first run, scaled so that the layers add up to the median step; for a "
-            "head or a tail, it is corrected by timing a few such halves alone."
-        )
+    said += _sampling([profile.method for profile in profiles if profile.method])
     settings = (
         f"{m.optimizer} and a loss function named {m.loss}"
         for p in profiles
@@ -105,6 +100,21 @@ def _machine(machine: str, profiles: list[Profile]) -> list[str]:
     return said
 
 
+def _sampling(methods: list[Method]) -> list[str]:
+    if not methods:
+        return []
+    warm_up = "after a warm-up and " if all(method.warmup_steps for method in methods) else ""
+    said = [
+        f"A measured layer's time is its median within whole steps, {warm_up}without the first "
+        "run, scaled so that the layers add up to the median step."
+    ]
+    corrected = sum(method.halves_timed > 0 for method in methods)
+    if corrected:
+        where = "" if corrected == len(methods) else f" in {corrected} of {len(methods)} profiles"
+        said.append(f"For a head or a tail, it is corrected{where} by timing a few halves alone.")
+    return said
+
+
 def _span(counts: list[int]) -> str:
     return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
@@ -126,6 +136,11 @@ def _aims(options: Options) -> list[str]:
     if options.memory_limit_bytes is not None:
         limits.append(f"{format_bytes(options.memory_limit_bytes)} of device memory")
     said = [f"Cuts minimize {aim}{', with ' * bool(limits)}{', '.join(limits)}."]
+    if options.objective == "throughput":
+        said.append(
+            "That pipeline assumes that a client's steps overlap. Latencies and epochs are for a "
+            "client that runs one step at a time."
+        )
     if options.compute_w is not None:
         said.append(
             f"The device is taken to draw {options.compute_w:g} W while computing and "
@@ -141,6 +156,7 @@ def _headlines(answer: Answer) -> dict[str, str]:
         "Total": format_seconds(plan.total_s),
         "DeviceTime": format_seconds(plan.device_s),
         "TransferTime": format_seconds(plan.transfer_s),
+        "EdgeTime": format_seconds(plan.edge_s),
         "ServerTime": format_seconds(plan.server_s),
         "Sent": format_bytes(plan.up_bytes),
         "AllDevice": format_value(plan.baselines.all_device_s, "seconds"),

@@ -11,6 +11,7 @@ from partitioner.core.plan import Plan, Plans, Sweep
 from partitioner.planning.alternatives import pareto_front
 from partitioner.planning.problem import Problem
 from partitioner.planning.sweeping import sweep
+from partitioner.reporting.cut_columns import CutColumn, cut_columns
 from partitioner.reporting.grouping import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
 
@@ -38,13 +39,6 @@ class Answer(NamedTuple):
         return other.value / self.best.value if other and self.best.value else None
 
 
-class CutColumn(NamedTuple):
-    """One bar of the figure of cuts, with its plan at each link."""
-
-    label: str
-    plans: list[Plan | None]
-
-
 class Study:
     """Each result is computed when it is first wanted."""
 
@@ -67,9 +61,7 @@ class Study:
     @cached_property
     def groups(self) -> list[Group]:
         """As many as fit across a figure."""
-        return group_nodes(
-            self.graph, range(len(self.graph.nodes)), 24 if self.recipe.width == "single" else 48
-        )
+        return group_nodes(self.graph, range(len(self.graph.nodes)), self._most_bars)
 
     @cached_property
     def cut_points(self) -> list[Plans]:
@@ -78,23 +70,13 @@ class Study:
 
     @cached_property
     def cut_columns(self) -> list[CutColumn]:
-        """All on the server, then the best cut that ends in each group, where there is one.
+        """The bars of the figure of cuts."""
+        best = [answer.best for answer in self.answers]
+        return cut_columns(self.graph, self.cut_points, best, self._most_bars)
 
-        A best cut that is no cut point gets a last column of its own.
-        """
-        labels = ["(none)", *(group.label for group in self.groups), "(best)"]
-        columns = [CutColumn(label, [None] * len(self.answers)) for label in labels]
-        column_of = {
-            self.graph.nodes[n].name: k for k, g in enumerate(self.groups, 1) for n in g.nodes
-        }
-        for link, (answer, points) in enumerate(zip(self.answers, self.cut_points, strict=True)):
-            apart = self.stride == 1 and all(p.stages != answer.best.stages for p in points)
-            worst_first = sorted(points, key=lambda plan: (not plan.violations, -plan.value))
-            for plan in (*worst_first, answer.best):
-                head = plan.stages[0].nodes
-                column = -1 if apart and plan is answer.best else column_of[head[-1]] if head else 0
-                columns[column].plans[link] = plan
-        return [column for column in columns if any(column.plans)]
+    @property
+    def _most_bars(self) -> int:
+        return 24 if self.recipe.width == "single" else 48
 
     @property
     def is_grouped(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from partitioner.core.options import Options
 from partitioner.core.plan import Plan, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import LARGE_DRIFT
 from partitioner.core.tabular import Row
@@ -148,12 +149,17 @@ def link_lines(plan: Plan) -> list[str]:
     ]
 
 
+def for_objective(options: Options) -> str:
+    """What follows "the best cut", where that is not simply the fastest."""
+    return "" if options.objective == "latency" else f" for {options.objective}"
+
+
 def verdict(plan: Plan) -> str:
     """The cut, and how sure it is."""
     cut = plan.cut if plan.is_split else f"do not split: {plan.cut}"
     if plan.status == "priced":
         return f"Cut: {cut}"
-    aim = "" if plan.options.objective == "latency" else f" for {plan.options.objective}"
+    aim = for_objective(plan.options)
     if plan.status == "time limit":
         return (
             f"Best cut found{aim}: {cut} (the time limit stopped the search; the gap is "

@@ -172,4 +172,4 @@ def test_runners_up_tie_only_within_the_noise(chain, noise_s, tied):
     samples = tuple(10 + noise_s * k for k in (-2, 1, 0, 2, -1))
     device = replace(chain[0], timings=(Timing(10.0, forward_samples_s=samples),) * 3)
     (runner,) = pt.runners_up(device.scaled(0.3), chain[1], LINK, 1)
-    assert (runner.plan.cut, runner.tied) == ("after a", tied)
+    assert (runner.plan.cut, runner.plan.status, runner.tied) == ("after a", "priced", tied)

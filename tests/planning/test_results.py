@@ -1,6 +1,7 @@
 """Outputs and written-back state, which the device needs after a call."""
 
 import pytest
+from msgspec.structs import replace
 
 import partitioner as pt
 from partitioner.core.graph import Graph, Node, State
@@ -42,6 +43,16 @@ def test_the_device_needs_memory_for_what_comes_back(training, returned_bytes):
     assert pt.plan(*pair, "wifi", at="input").device_memory_bytes == 160_000 + returned_bytes
     with pytest.raises(pt.PartitionerError, match="--memory-limit is to blame"):
         pt.plan(*pair, "wifi", memory_limit=160_000 + returned_bytes - 1)
+
+
+def test_profiles_that_write_back_other_state_are_of_other_models():
+    device, server = recurrent(training=False)
+    traced = replace(device.graph, nodes=tuple(replace(n, mixes=True) for n in device.graph.nodes))
+    device = replace(device, graph=traced)
+    with pytest.raises(pt.PartitionerError, match="state written back"):
+        pt.plan(device, replace(server, graph=replace(traced, states=())), "wifi")
+    stored = replace(server, graph=replace(server.graph, states=()))
+    assert pt.plan(device, stored, "wifi", at="input").down_bytes == 400_000
 
 
 def test_a_lone_input_size_is_not_for_kept_state():

@@ -32,6 +32,26 @@ def run(*command, **options):
     )
 
 
+def json_in_body(page):
+    """What the page's scripts leave in its body, in a browser."""
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        "--allow-file-access-from-files",
+        "--virtual-time-budget=20000",
+    ]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("--no-sandbox")
+    flags.append(f"--user-data-dir={page.parent}/browser")
+    dom = run("chromium", *flags, "--dump-dom", page.as_uri(), timeout=120).stdout
+    return json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+
+
 def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
@@ -57,12 +77,18 @@ def assert_legible(figure):
         assert not box.overlaps(other_box), (one, other)
 
 
-@pytest.mark.parametrize("case", ["alexnet", "preact", "hostile", "pi", "nasnet", "folders"])
+@pytest.mark.parametrize(
+    "case", ["alexnet", "preact", "private", "hostile", "pi", "nasnet", "folders"]
+)
 def test_figures_are_legible(case, request):
     options = {"style": "acm", **POWERS}
     if case == "hostile":
         pair = request.getfixturevalue("hostile")
         options |= {"edge": pair[1].scaled(5), "edge_link": pt.Link("20Mbps")}
+    elif case == "private":
+        server = pt.load("epyc-2-threads/preact-resnet56-training-b1")
+        pair = server.scaled(30), server
+        options |= {"private": "input", "objective": "throughput"}
     elif case == "folders":
         pair = "epyc-1-thread", "epyc-2-threads"
     elif case == "pi":
@@ -178,24 +204,49 @@ def test_the_slider_agrees_with_plan(hostile, written, tmp_path):
     (page := tmp_path / "page.html").write_bytes(
         (written / "index.html").read_bytes() + drag.encode()
     )
-    flags = (
-        "--headless --disable-gpu --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync --disable-quic"
-    )
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    dom = run(
-        "chromium",
-        *flags.split(),
-        f"--user-data-dir={tmp_path}/c",
-        "--dump-dom",
-        page.as_uri(),
-        timeout=120,
-    ).stdout
-    seen, broken = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
+    seen, broken = json_in_body(page)
     assert not broken and len({cut for _, cut, _ in seen}) >= 3
     for rate, cut, total in seen:
         plan = pt.plan(*hostile, pt.Link.preset("wifi").at(rate * (1 + 1e-9)))
         assert (cut, total) == (plan.cut, format_seconds(plan.total_s))
+
+
+@needs("chromium")
+def test_after_back_the_page_shows_the_workload_that_it_names(hostile, tmp_path):
+    device, server = hostile
+    sides = {"a": device, "b": device.scaled(7)}, {"a": server, "b": server.scaled(7)}
+    pt.report(*sides, "wifi").save(tmp_path / "report")
+    (tmp_path / "away.html").write_text("<p>Elsewhere</p>")
+    (
+        page := tmp_path / "visit.html"
+    ).write_text("""<iframe src="report/index.html"></iframe><script>
+    const frame = document.querySelector("iframe");
+    const part = id => frame.contentDocument.getElementById(id);
+    const visits = [
+      () => {
+        part("workload").selectedIndex = 1;
+        part("workload").dispatchEvent(new Event("change"));
+        frame.contentWindow.location.href = frame.src.replace("report/index", "away");
+      },
+      () => history.back(),
+      () => document.body.textContent =
+        JSON.stringify([part("workload").value, part("total").textContent]),
+    ];
+    frame.onload = () => setTimeout(visits.shift(), 500);
+    </script>""")
+    name, total = json_in_body(page)
+    assert total == format_seconds(pt.plan(sides[0][name], sides[1][name], "wifi").total_s)
+
+
+@needs("chromium")
+def test_the_slider_gives_the_edge_its_own_time(hostile, tmp_path):
+    options = {"edge": hostile[1].scaled(5), "edge_link": pt.Link("20Mbps"), "pin": {"a_b": "edge"}}
+    read = "<script>document.body.textContent = JSON.stringify(parts.textContent)</script>"
+    files = pt.report(*hostile, "wifi", **options).files()
+    (page := tmp_path / "page.html").write_bytes(files["index.html"] + read.encode())
+    plan = pt.plan(*hostile, "wifi", **options)
+    expected = f"edge {format_seconds(plan.edge_s)}, server {format_seconds(plan.server_s)}"
+    assert plan.edge_s and json_in_body(page).endswith(expected)
 
 
 def test_a_report_is_made_again_byte_for_byte(written, tmp_path):
