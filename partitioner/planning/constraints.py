@@ -7,7 +7,7 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
-from partitioner.core.privacy import labels_like, private_nodes
+from partitioner.core.privacy import given_inputs, label_inputs, labels_like, private_nodes
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.planning.cost import CostModel, Flags, Floats, Indices, Placement
 from partitioner.planning.memory import MemoryModel, estimate
@@ -32,6 +32,8 @@ class Constraints:
                 self.graph.select(name),
                 cost.machines.index(machine),
             )
+        self.given_inputs = given_inputs(self.graph)
+        self.label_inputs = label_inputs(self.graph)
         self._label_nodes: list[int] = []
         for name in self.options.private:
             self._keep_private(name)

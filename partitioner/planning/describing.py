@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.core.plan import Crossing, Stage
-from partitioner.core.privacy import given_inputs, label_inputs
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import UP, Flags, Floats, Placement
 
@@ -84,9 +83,9 @@ def _ends(rules: Constraints, head: Flags) -> str:
 
 def _notes(rules: Constraints, leaving: Flags) -> list[str]:
     cost, options, notes = rules.cost, rules.options, []
-    if raw := [rules.graph.tensors[t].name for t in given_inputs(rules.graph) if leaving[t]]:
+    if raw := [rules.graph.tensors[t].name for t in rules.given_inputs if leaving[t]]:
         notes.append(f"The raw input ({', '.join(raw)}) leaves the device.")
-    if leaving[label_inputs(rules.graph)].any():
+    if leaving[rules.label_inputs].any():
         notes.append("The labels leave the device.")
     for machine, profile in cost.profiles.items():
         if profile.scale != 1:
