@@ -7,10 +7,15 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from partitioner.core.errors import PartitionerError, first_line, some_of
 from partitioner.core.files import PathLike
 from partitioner.core.graph import without_wrappers
+
+# Before this release, a crafted file runs code despite `weights_only=True` (CVE-2025-32434 and
+# CVE-2026-24747). Its pre-releases count as earlier.
+_FIRST_SAFE_TORCH = "2.10.0"
 
 
 def load_weights(model: nn.Module, path: PathLike) -> None:
@@ -19,18 +24,7 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
     The state may lie under `state_dict`, `model_state_dict` or `model`, and either side may have
     been wrapped by `DataParallel` or `torch.compile`.
     """
-    if not Path(path).is_file():
-        raise PartitionerError(f"There is no weights file {path}.")
-    try:
-        if Path(path).suffix == ".safetensors":
-            state = safetensors.torch.load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise PartitionerError(
-            f"Cannot read tensors from {path} ({type(error).__name__}). "
-            "Save them with torch.save(model.state_dict(), path)."
-        ) from error
+    state = _read(Path(path))
     if not isinstance(state, Mapping):
         raise PartitionerError(f"{path} holds a {type(state).__name__}, not a state_dict.")
     nested = (state.get(key) for key in ("state_dict", "model_state_dict", "model"))
@@ -52,3 +46,25 @@ def load_weights(model: nn.Module, path: PathLike) -> None:
     for problem, names in (("lacks", missing), ("has the unknown", result.unexpected_keys)):
         if names:
             raise PartitionerError(f"{path} does not fit the model: it {problem} {some_of(names)}.")
+
+
+def _read(path: Path) -> object:
+    if not path.is_file():
+        raise PartitionerError(f"There is no weights file {path}.")
+    is_pickle = path.suffix.lower() != ".safetensors"
+    if is_pickle and TorchVersion(torch.__version__) < _FIRST_SAFE_TORCH:
+        raise PartitionerError(
+            f"Cannot read tensors from {path}: with torch {torch.__version__}, a file from "
+            f"torch.save can run code. Upgrade torch to {_FIRST_SAFE_TORCH}, or convert the file: "
+            "if you trust it, load it into the model yourself and call "
+            f"safetensors.torch.save_model(model, {path.stem + '.safetensors'!r})."
+        )
+    try:
+        if is_pickle:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        return safetensors.torch.load_file(path)
+    except Exception as error:
+        raise PartitionerError(
+            f"Cannot read tensors from {path} ({type(error).__name__}). "
+            "Save them with safetensors.torch.save_model(model, 'weights.safetensors')."
+        ) from error
