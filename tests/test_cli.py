@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("net.py").write_text(NET)
     Path("old.json").write_text("precious")
+    Path("up.json").write_text('{"start": {}, "end": {"sum_received": {"bits_per_second": 5}}}')
 
 
 def test_plan_json_has_the_documented_keys(cli):
@@ -84,6 +86,14 @@ def test_text_says_what_matters(cli):
     assert all(word in shown for word in ("tower.conv1#2", "Cumulative", "Optimizer", "first run"))
 
 
+def test_a_terminal_without_unicode_gets_the_result():
+    command = [sys.executable, "-m", "partitioner", "show", PI]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.returncode == 0 and b"One step takes" in done.stdout
+
+
 def test_planning_and_reporting_never_import_torch():
     script = f"""
 import sys
@@ -125,13 +135,46 @@ assert "torch" not in sys.modules
         (["plan", PI, GPU, "--link=4g", "--at=features.55"], "Did you mean 'features.5'"),
         (["plan", PI, GPU.replace("b8", "b1"), "--link=4g"], "batch size"),
         (["import", "net.py"], "No row has the column"),
+        (["import", "net.py", "--rtt=9ms"], "--rtt is for iperf3"),
+        (["import", "up.json", "--mode=inference"], "not for a link"),
     ],
 )
 def test_bad_input_gets_one_message_and_loses_nothing(cli, arguments, cause):
-    done = cli(*arguments, "-o", "old.json")
+    earlier = pt.plan(pt.load(PI), pt.load(GPU), "4g") if arguments[0] == "plan" else pt.load(PI)
+    earlier.save("earlier.json")
+    done = cli(*arguments, "-o", "earlier.json")
     assert (done.status, done.out) == (2, "")
     assert cause in done.err.splitlines()[-1] and "Traceback" not in done.err
-    assert Path("old.json").read_text() == "precious"
+    assert pt.load("earlier.json") == earlier
+
+
+@pytest.mark.parametrize("name", ["net.py", "up.json"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        OWN,
+        ["import", "up.json"],
+        ["plan", PI, GPU, "--link=up.json"],
+        ["link", "127.0.0.1:1"],
+        ["verify", PI, GPU, "--link=4g", "--model=alexnet"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_no_command_replaces_a_users_file(cli, arguments, name):
+    content = Path(name).read_bytes()
+    assert f"{name} is in the way" in cli(*arguments, "-o", name).err
+    assert Path(name).read_bytes() == content
+
+
+def test_commands_run_again_over_their_own_output(cli):
+    Path("up.txt").write_bytes(Path("up.json").read_bytes())
+    for command in 2 * [
+        f"export {PI} -o t.csv",
+        "import t.csv -o t.json",
+        "import up.txt -o link.json",
+        "plan t.json t.json --link link.json -o plan.json",
+    ]:
+        assert cli(*command.split()).status == 0
 
 
 def test_a_plan_never_takes_a_profiles_place(cli):
@@ -140,18 +183,37 @@ def test_a_plan_never_takes_a_profiles_place(cli):
     assert pt.load("pi.json") == pt.load(PI)
 
 
-def test_a_model_from_a_file_with_its_weights_loss_and_optimizer(cli):
-    state = {
-        k: v + 1 for k, v in pt.workload("net.py:build", inputs="1").model.state_dict().items()
-    }
+def changed_weights():
+    return {k: v + 1 for k, v in pt.workload("net.py:build", inputs="1").model.state_dict().items()}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot read pickles safely")
+def test_weights_from_a_training_checkpoint():
+    state = changed_weights()
     torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, "w.pt")
+    loaded = pt.workload("net.py:build", inputs="1", weights="w.pt").model
+    torch.testing.assert_close(loaded.state_dict(), state)
+
+
+@pytest.mark.parametrize("version", ["2.3.0a0+40ec155e58.nv24.03", "2.9.1+cpu", "2.10.0a0+b558c98"])
+def test_a_torch_whose_pickles_can_run_code_opens_none(monkeypatch, version):
+    model = pt.workload("net.py:build", inputs="1").model
+    model.load_state_dict(changed_weights())
+    torch.save(model.state_dict(), "w.pt")
+    safetensors.torch.save_model(model, "w.safetensors")
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("The pickle was opened."))
+    with pytest.raises(pt.PartitionerError, match=r"save_model\(model, 'w.safetensors'\)"):
+        pt.workload("net.py:build", inputs="1", weights="w.pt")
+    converted = pt.workload("net.py:build", inputs="1", weights="w.safetensors").model
+    torch.testing.assert_close(converted.state_dict(), model.state_dict())
+
+
+def test_a_model_from_a_file_with_its_weights_loss_and_optimizer(cli):
+    state = changed_weights()
     safetensors.torch.save_file(state, "w.safetensors")
-    for weights in ("w.pt", "w.safetensors"):
-        torch.testing.assert_close(
-            pt.workload("net.py:build", inputs="1", weights=weights).model.state_dict(), state
-        )
     options = [
-        "--weights=w.pt",
+        "--weights=w.safetensors",
         "--labels=2:int64:5",
         "--loss=cross-entropy",
         "--optimizer=net.py:adagrad",
@@ -159,8 +221,8 @@ def test_a_model_from_a_file_with_its_weights_loss_and_optimizer(cli):
     assert cli(*OWN, *options, "-o", "p.json").status == 0
     assert pt.load("p.json").method.optimizer == "Adagrad (lr 0.5)"
     del state["2.bias"]
-    torch.save(state, "w.pt")
-    assert "lacks 2.bias" in cli(*OWN, "--weights=w.pt", "-o", "p.json").err
+    safetensors.torch.save_file(state, "w.safetensors")
+    assert "lacks 2.bias" in cli(*OWN, "--weights=w.safetensors", "-o", "p.json").err
 
 
 def test_profile_all_resumes_and_outlives_a_bad_model(cli):

@@ -1,5 +1,6 @@
 """The `partitioner` command."""
 
+import io
 import sys
 
 import typer
@@ -26,6 +27,9 @@ for command in (
 
 def main() -> None:
     """Run a command. Bad input ends with one message and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal or a pipe may have no µ, or no letter for a layer's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="partitioner")
     except PartitionerError as error:

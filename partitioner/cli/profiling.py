@@ -139,16 +139,18 @@ def import_(
 
     Example: partitioner import phone.csv --mode inference -o phone.json
     """
-    from partitioner.importers.api import import_link, import_profile
+    from partitioner.importers.api import holds_json, import_link, import_profile
 
-    if output.exists() and any(file.exists() and output.samefile(file) for file in files):
-        raise PartitionerError(f"{output} is the file being imported. Name another to write.")
-    if files[0].suffix.lower() == ".json":
+    if files[0].suffix.lower() == ".json" or holds_json(files[0]):
+        if mode or input_size:
+            raise PartitionerError("--mode and --input-size are for a profile, not for a link.")
         link = import_link(*files, rtt=rtt)
         link.save(output)
         return say(link.describe(), f"Wrote {output}.")
     if len(files) > 1:
         raise PartitionerError("Import one table or graph at a time.")
+    if rtt:
+        raise PartitionerError("--rtt is for iperf3's output, not for a table or a graph.")
     result = import_profile(
         files[0], mode=mode, input_size=pairs(input_size, "--input-size", "input")
     )

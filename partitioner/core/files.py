@@ -1,8 +1,11 @@
 """Reading and writing the files that users keep."""
 
+import hashlib
+import json
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -13,6 +16,7 @@ from partitioner.core.errors import PartitionerError
 PathLike = str | os.PathLike[str]
 # A profile of 20,000 nodes with 100 samples each takes about 100 MB.
 MAX_DOCUMENT_BYTES = 500_000_000
+_TABLE = "table"
 
 
 class Document:
@@ -28,7 +32,7 @@ class Document:
         return header[:-1] + b"," + msgspec.json.encode(self)[1:] + b"\n"
 
     def save(self, path: PathLike) -> None:
-        """Write a JSON file, all at once or not at all."""
+        """Write a JSON file, all at once or not at all. It replaces only one of its own format."""
         check_replaceable(path, type(self))
         write_atomically(path, self.to_json())
 
@@ -36,6 +40,12 @@ class Document:
 class _Header(msgspec.Struct):
     format: str = ""
     version: int = 0
+
+
+class _Receipt(msgspec.Struct, Document):
+    FORMAT: ClassVar[str] = "receipt"
+
+    sha256: list[str]
 
 
 D = TypeVar("D", bound=Document)
@@ -78,9 +88,10 @@ def read_bytes(path: PathLike, limit_bytes: int) -> bytes:
 
 
 def read_text(path: PathLike, limit_bytes: int) -> str:
-    """The file's UTF-8 text, without its byte-order mark."""
+    """The text of a JSON file, which is UTF-8, UTF-16 or UTF-32, without its byte-order mark."""
+    content = read_bytes(path, limit_bytes)
     try:
-        return read_bytes(path, limit_bytes).decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise PartitionerError(
             f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8."
@@ -112,16 +123,61 @@ def make_folder(path: PathLike) -> None:
         raise PartitionerError(f"Cannot make the folder {path}: {error.strerror}.") from None
 
 
-def check_replaceable(path: PathLike, kind: type[Document]) -> None:
-    """Like `check_writable`, and a slip of the hand must not put a plan in a profile's place."""
-    check_writable(path)
+def save_table(path: PathLike, content: bytes) -> None:
+    """Write a CSV or xlsx file. It replaces only an earlier export that nobody has edited.
+
+    An edited table looks like any other, and has no place for a `format`. So a hidden receipt
+    beside it holds the digest of what was written. The receipt is written first and also holds the
+    digest of the table being replaced, so either table is recognized after a crash.
+    """
+    _check_kind(path, _TABLE)
+    digests = [_digest(content)]
     if Path(path).is_file():
-        with Path(path).open("rb") as file:
-            found = re.search(rb'"format":\s*"partitioner-(\w+)"', file.read(200))
-        if found and found[1].decode() != kind.FORMAT:
-            raise PartitionerError(
-                f"{path} holds a {found[1].decode()}. Name another file for the {kind.FORMAT}."
-            )
+        digests.append(_digest(read_bytes(path, MAX_DOCUMENT_BYTES)))
+    _Receipt(digests).save(_receipt_of(path))
+    write_atomically(path, content)
+
+
+def kind_of(path: PathLike) -> str | None:
+    """Which of our outputs a file is, such as `plan` or `table`. None if it is anything else."""
+    with suppress(PartitionerError):
+        exported = read_document(_receipt_of(path), _Receipt).sha256
+        if _digest(read_bytes(path, MAX_DOCUMENT_BYTES)) in exported:
+            return _TABLE
+    with suppress(PartitionerError, msgspec.DecodeError, RecursionError):
+        stated = msgspec.json.decode(read_text(path, MAX_DOCUMENT_BYTES), type=_Header).format
+        if stated.startswith("partitioner-"):
+            return stated.removeprefix("partitioner-")
+    return None
+
+
+def check_replaceable(path: PathLike, kind: type[Document]) -> None:
+    """Fail now, and not after a long measurement, if a `kind` cannot be saved as `path`."""
+    _check_kind(path, kind.FORMAT)
+
+
+def _check_kind(path: PathLike, kind: str) -> None:
+    """An output may take the place of nothing, of an empty file, or of one of its own kind."""
+    check_writable(path)
+    if not Path(path).is_file() or Path(path).stat().st_size == 0:
+        return
+    found = kind_of(path)
+    if found is None:
+        raise PartitionerError(
+            f"{path} is in the way: it is not a {kind} as Partitioner wrote it. "
+            "Name another file, or delete that one."
+        )
+    if found != kind:
+        raise PartitionerError(f"{path} holds a {found}. Name another file for the {kind}.")
+
+
+def _receipt_of(path: PathLike) -> Path:
+    table = Path(path).resolve()
+    return table.parent / f".{table.name}.receipt"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def check_writable(path: PathLike) -> None:
@@ -129,6 +185,8 @@ def check_writable(path: PathLike) -> None:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise PartitionerError(f"Cannot write {path}: it is not a regular file. Name a file.")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PartitionerError(f"Cannot write {path}: it is read-only.")
     if not target.parent.is_dir():
         raise PartitionerError(f"Cannot write {path}: its folder does not exist.")
     if not os.access(target.parent, os.W_OK):

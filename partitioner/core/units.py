@@ -11,7 +11,18 @@ _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12} | {
     f"{letter}i": 1024.0**power for power, letter in enumerate("kmgt", 1)
 }
 _RATE_UNIT = re.compile(r"((?i:[kmgt]i?)?)(b|B|(?i:bits?|bytes?))(?i:ps|/s|/sec)")
-_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60.0, "h": 3600.0}
+TIME_UNITS = {
+    name: seconds
+    for seconds, names in {
+        1e-9: ("ns", "nsec", "nsecs", "nanos", "nanosecond", "nanoseconds"),
+        1e-6: ("us", "µs", "μs", "usec", "usecs", "micros", "microsecond", "microseconds"),
+        1e-3: ("ms", "msec", "msecs", "millis", "millisec", "millisecond", "milliseconds"),
+        1.0: ("s", "sec", "secs", "second", "seconds"),
+        60.0: ("min", "mins", "minute", "minutes"),
+        3600.0: ("h", "hour", "hours"),
+    }.items()
+    for name in names
+}
 _BYTES = {f"{prefix}b": factor for prefix, factor in _PREFIXES.items()} | {"bytes": 1.0}
 
 
@@ -33,7 +44,7 @@ def parse_rate(rate: str | float) -> float:
 
 def parse_seconds(duration: str | float) -> float:
     """Seconds from a number of them, or from text such as `30ms`."""
-    return parse_quantity(duration, "duration", _SECONDS, "30ms or 1.5s")
+    return parse_quantity(duration, "duration", TIME_UNITS, "30ms or 1.5s")
 
 
 def parse_bytes(size: str | float) -> int:

@@ -9,8 +9,10 @@ from partitioner.core.files import PathLike, read_text
 from partitioner.core.link import Link, RateTrace
 from partitioner.core.options import parse_sizes
 from partitioner.core.profile import Profile, parse_mode
-from partitioner.importers import links, pipedream, table
+from partitioner.importers import iperf, pipedream, table, traces
+from partitioner.importers.cells import is_workbook
 from partitioner.importers.layers import MAX_FILE_BYTES
+from partitioner.importers.text import read_any_text
 
 
 def import_profile(
@@ -23,8 +25,9 @@ def import_profile(
 
     `input_size` is for a PipeDream graph whose inputs claim to have none.
     """
-    chosen, sizes = None if mode is None else parse_mode(mode), parse_sizes(input_size)
-    text = "" if Path(path).suffix.lower() == ".xlsx" else read_text(path, MAX_FILE_BYTES)
+    chosen = None if mode is None else parse_mode(mode)
+    sizes = parse_sizes(input_size)
+    text = "" if is_workbook(path) else read_any_text(path)
     with _naming(path):
         if pipedream.SIGNATURE in text:
             return pipedream.read_pipedream(text, Path(path).stem, chosen or "training", sizes)
@@ -41,12 +44,12 @@ def import_link(*paths: PathLike, rtt: str | float | None = None) -> Link:
     for path in paths:
         text = read_text(path, MAX_FILE_BYTES)
         with _naming(path):
-            run = links.read_iperf(text)
+            run = iperf.read_iperf(text)
             for direction in run.keys() & found.keys() - {"rtt"}:
                 raise PartitionerError(
                     f"It measures the {direction} a second time. Run one with -R."
                 )
-        found = run | found
+        found |= {key: min(value, found.get(key, value)) for key, value in run.items()}
     if "uplink" not in found:
         raise PartitionerError(
             "No iperf3 run measures the uplink. Add one that was made without -R."
@@ -57,10 +60,15 @@ def import_link(*paths: PathLike, rtt: str | float | None = None) -> Link:
 
 
 def import_trace(path: PathLike) -> RateTrace:
-    """One direction's rate over time, from a Mahimahi file or two columns of seconds and Mbit/s."""
-    text = read_text(path, MAX_FILE_BYTES)
+    """One direction's rate over time, from a Mahimahi file or columns of times and rates."""
+    text = read_any_text(path)
     with _naming(path):
-        return links.read_trace(text)
+        return traces.read_trace(text)
+
+
+def holds_json(path: PathLike) -> bool:
+    """Whether a file is for `import_link`, whatever the shell's output was named."""
+    return not is_workbook(path) and read_any_text(path).lstrip().startswith("{")
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
@@ -11,15 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.files import PathLike, read_bytes, read_text
+from partitioner.core.files import PathLike, read_bytes
+from partitioner.importers.headings import words_of
 from partitioner.importers.layers import MAX_FILE_BYTES, MAX_LAYERS
+from partitioner.importers.text import read_any_text
 
-_TITLE_ROWS, _MAX_COLUMNS = 100, 200
+_TITLE_ROWS = 100
+_MAX_COLUMNS = 200
 _NO_HEADER = "No row has the column 'layer'. The header needs layer, forward_ms and output_bytes."
 
 
 class Cells(NamedTuple):
-    """Normalized column names; rows with their numbers in the file; and the likely decimal mark."""
+    """Normalized headings, numbered rows as long as the header, and the likely decimal mark."""
 
     header: list[str]
     rows: list[tuple[int, list[Any]]]
@@ -28,11 +30,12 @@ class Cells(NamedTuple):
 
 def csv_cells(path: PathLike) -> Cells:
     """The delimiter is the one that makes a header of some row."""
-    text = read_text(path, MAX_FILE_BYTES)
+    text = read_any_text(path)
     try:
         for delimiter in ",;\t|":
             lines = io.StringIO(text, newline=None)
             if cells := _from_header(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)):
+                _check_quotes(cells, delimiter)
                 return cells._replace(decimal_mark="." if delimiter == "," else None)
     except csv.Error as error:
         raise PartitionerError(f"It is not a CSV table: {error}.") from None
@@ -52,10 +55,12 @@ def xlsx_cells(path: PathLike) -> Cells:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles, which are not read.
             book = openpyxl.load_workbook(content, read_only=True, data_only=True)
-            sheets = {
-                sheet.title: _from_header(sheet.iter_rows(max_col=_MAX_COLUMNS, values_only=True))
-                for sheet in book.worksheets
-            }
+            sheets = {}
+            for sheet in book.worksheets:
+                # Some writers state too small a range, beyond which openpyxl would not read.
+                sheet.reset_dimensions()
+                rows = sheet.iter_rows(max_col=_MAX_COLUMNS, values_only=True)
+                sheets[sheet.title] = _from_header(rows)
     except PartitionerError:
         raise
     except Exception as error:
@@ -68,9 +73,25 @@ def xlsx_cells(path: PathLike) -> Cells:
     return next(iter(tables.values()))
 
 
-def read_cells(path: PathLike) -> Cells:
+def is_workbook(path: PathLike) -> bool:
     """By the file's ending."""
-    return xlsx_cells(path) if Path(path).suffix.lower() == ".xlsx" else csv_cells(path)
+    return Path(path).suffix.lower() in (".xlsx", ".xlsm")
+
+
+def read_cells(path: PathLike) -> Cells:
+    """The table in a workbook or a text file."""
+    return xlsx_cells(path) if is_workbook(path) else csv_cells(path)
+
+
+def _check_quotes(cells: Cells, delimiter: str) -> None:
+    """A quote that is not closed makes the rows after it part of one cell."""
+    for number, row in cells.rows:
+        for cell in row:
+            later_lines = (cell or "").partition("\n")[2]
+            if later_lines.count(delimiter) >= len(cells.header) - 1:
+                raise PartitionerError(
+                    f"Row {number} has a cell that holds further rows. Close its quotation mark."
+                )
 
 
 def _from_header(rows: Iterable[Sequence[Any]]) -> Cells | None:
@@ -88,9 +109,15 @@ def _from_header(rows: Iterable[Sequence[Any]]) -> Cells | None:
     kept = list(itertools.islice(filled, MAX_LAYERS + 1))
     if len(kept) > MAX_LAYERS:
         raise PartitionerError(f"It is over the limit of {MAX_LAYERS:,} rows.")
+    for number, row in kept:
+        if any(cell not in (None, "") for cell in row[len(header) :]):
+            raise PartitionerError(
+                f"Row {number} has more cells than the header. Is a decimal comma unquoted?"
+            )
+        row += [None] * (len(header) - len(row))
     return Cells(header, kept, None)
 
 
 def _column_name(cell: Any) -> str:
     """`forward_us` for `Forward (µs)`."""
-    return "_".join(re.findall(r"[a-z0-9]+", re.sub("[µμ]", "u", str(cell or "").lower())))
+    return "_".join(words_of(str(cell))) if cell else ""

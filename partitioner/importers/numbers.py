@@ -23,7 +23,8 @@ class NumberReader:
     def __init__(self, cells: Iterable[object], usual: str | None) -> None:
         texts = {_cleaned(cell) for cell in cells if isinstance(cell, str)}
         marks = {found[0] for text in texts if len(found := _possible_marks(text)) == 1}
-        self._mark = marks.pop() if len(marks) == 1 else None if marks else usual
+        self._shown_marks = marks
+        self._mark = next(iter(marks)) if len(marks) == 1 else None if marks else usual
 
     def read(self, cell: object, where: str, *, whole: bool = False) -> float:
         """A finite number that is not negative. `whole` says that it can have no fraction."""
@@ -35,9 +36,12 @@ class NumberReader:
         elif isinstance(cell, str) and re.search(r"^[-+]?[.,]?\d", text := _cleaned(cell)):
             marks = _possible_marks(text)
             if _AMBIGUOUS.fullmatch(text):
-                if whole and not text.endswith("000"):
+                is_grouped = whole and not text.endswith("000")
+                # The fourth character from the end is the mark.
+                contradicted = is_grouped and self._shown_marks == {text[-4]}
+                if is_grouped and not contradicted:
                     marks = ["," if "." in text else "."]
-                elif self._mark is None:
+                elif contradicted or self._mark is None:
                     raise PartitionerError(
                         f"{where} is {cell!r}, whose mark may be for decimals or for thousands. "
                         "Save the file with decimal points, commas between cells and no grouping."

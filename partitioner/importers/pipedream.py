@@ -22,7 +22,8 @@ def read_pipedream(text: str, model: str, mode: Mode, input_bytes: Mapping[str, 
     """`input_bytes` gives inputs' sizes, by node name or description; `input` stands for all."""
     if text.count(SIGNATURE) > MAX_LAYERS:
         raise PartitionerError(f"It is over the limit of {MAX_LAYERS:,} nodes.")
-    layers, sizes = [], {}
+    layers = []
+    sizes = {}
     parents: dict[str, list[str]] = defaultdict(list)
     edge_lines: dict[str, int] = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
@@ -30,7 +31,8 @@ def read_pipedream(text: str, model: str, mode: Mode, input_bytes: Mapping[str, 
         if figures := _FIGURES.fullmatch(rest):
             name, _, description = start.partition(" -- ")
             forward, backward, outputs, weights = (_numbers(f, number) for f in figures.groups())
-            sizes[name], timing = outputs, Timing(sum(forward) / 1e3, sum(backward) / 1e3)
+            sizes[name] = outputs
+            timing = Timing(sum(forward) / 1e3, sum(backward) / 1e3)
             layers.append(
                 Layer(name, f"Line {number}", [], sum(outputs), timing, sum(weights), description)
             )
@@ -42,15 +44,26 @@ def read_pipedream(text: str, model: str, mode: Mode, input_bytes: Mapping[str, 
     for name in edge_lines.keys() - sizes.keys():
         raise PartitionerError(f"Line {edge_lines[name]} has an edge to the unknown node {name!r}.")
 
-    inputs = {layer.name: layer.kind for layer in layers if layer.kind.startswith("Input")}
+    linked = {*parents, *(name for names in parents.values() for name in names)}
+    sources = [layer for layer in layers if layer.name not in parents]
+    inputs = {layer.name: layer.kind for layer in sources if layer.kind.startswith("Input")}
+    for layer in sources:
+        # GNMT's first hidden state reads nothing, and takes no time.
+        if layer.name not in inputs and (layer.timing.total_s or layer.name not in linked):
+            raise PartitionerError(
+                f"{layer.where} has the node {layer.name}, to which no edge leads. "
+                "Is the file cut short?"
+            )
     listed = ", ".join(f"{name} ({description})" for name, description in sorted(inputs.items()))
     for name in input_bytes.keys() - {"input", *inputs, *inputs.values()}:
         raise PartitionerError(f"No input is named {name!r}. The inputs are {listed}.")
     if not inputs:
         raise PartitionerError("No node's description starts with Input.")
-    result, guessed = [], []
+    result = []
+    guessed = []
     for layer in sorted(layers, key=lambda layer: (len(layer.name), layer.name)):
-        name, own = layer.name, parents[layer.name]
+        name = layer.name
+        own = parents[name]
         if name in inputs:
             given = [input_bytes[k] for k in (name, layer.kind, "input") if k in input_bytes]
             if not given and not layer.output_bytes:
@@ -60,15 +73,18 @@ def read_pipedream(text: str, model: str, mode: Mode, input_bytes: Mapping[str, 
                 )
             sizes[name] = [*given[:1]] or sizes[name]
         elif own and not layer.output_bytes:
-            entries, item = sizes.get(own[0], []), _ITEM.fullmatch(layer.kind)
+            entries = sizes.get(own[0], [])
+            item = _ITEM.fullmatch(layer.kind)
             if item and int(item[1]) < len(entries):
                 sizes[name] = [entries[int(item[1])]]
             else:
                 sizes[name] = [max(sum(sizes.get(parent, [])) for parent in own)]
-                guessed += [name] * bool(sizes[name][0])
-        kind, read = layer.kind.partition("(")[0], None if name in inputs else own
+                if sizes[name][0]:
+                    guessed.append(name)
+        kind = layer.kind.partition("(")[0]
+        read = None if name in inputs else own
         result.append(layer._replace(inputs=read, output_bytes=sum(sizes[name]), kind=kind))
-    notes = ["PipeDream's files hold no update times."] * (mode == "training")
+    notes = ["PipeDream's files hold no update times."] if mode == "training" else []
     if guessed:
         notes.append(f"No size is given for {some_of(guessed, 3)}; each has its largest input's.")
     return build_profile(result, model, mode, notes)

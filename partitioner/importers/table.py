@@ -1,34 +1,21 @@
 """Profiles as tables, in and out."""
 
-import difflib
 import io
 import itertools
 import re
 from pathlib import Path
 from typing import Any
 
-from partitioner.core.errors import PartitionerError
-from partitioner.core.files import PathLike, write_atomically
+from partitioner.core.errors import PartitionerError, some_of
+from partitioner.core.files import PathLike, save_table
 from partitioner.core.profile import Mode, Profile, Timing
 from partitioner.core.spreadsheets import as_text, to_csv
-from partitioner.importers.cells import read_cells
+from partitioner.importers.cells import Cells, read_cells
+from partitioner.importers.columns import SIZES, TIMES, Column, find_columns, layers_named
 from partitioner.importers.layers import Layer, build_profile
 from partitioner.importers.numbers import NumberReader
+from partitioner.importers.totals import Row, split_off_totals
 
-_TIMES = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
-_SIZES = {"bytes": 1.0, "kib": 1024.0, "mib": 1024.0**2}
-_UNITS = {
-    "forward": _TIMES,
-    "backward": _TIMES,
-    "update": _TIMES,
-    "output": _SIZES,
-    "parameter": _SIZES,
-}
-_COLUMNS = {"layer": ("layer", 1.0), "inputs": ("inputs", 1.0)} | {
-    f"{quantity}_{unit}": (quantity, factor)
-    for quantity, units in _UNITS.items()
-    for unit, factor in units.items()
-}
 _INPUT_NAME = re.compile(r"input|data|image|^(x|in)$", re.IGNORECASE)
 # The input, of no size, that an exported node reads if it reads nothing.
 _NOTHING = "(nothing)"
@@ -36,44 +23,34 @@ _NOTHING = "(nothing)"
 
 def read_table(path: PathLike, mode: Mode | None) -> Profile:
     """With no `mode`, a table is for training if it has backward times."""
-    header, rows, decimal_mark = read_cells(path)
-    columns = _find_columns(header)
-    numeric = {quantity: found for quantity, found in columns.items() if quantity in _UNITS}
-    for number, row in rows:
-        if any(cell not in (None, "") for cell in row[len(header) :]):
-            raise PartitionerError(
-                f"Row {number} has more cells than the header. Is a decimal comma unquoted?"
-            )
-        row += [None] * (len(header) - len(row))
-    reader = NumberReader((row[i] for _, row in rows for i, _ in numeric.values()), decimal_mark)
+    cells = read_cells(path)
+    columns, unread = find_columns(cells, may_train=mode != "inference")
+    rows, totals = split_off_totals(_read_rows(cells, columns))
+    notes = [f"{total.where} adds up other rows, and is left out." for total in totals]
+    if unread:
+        notes.append(f"These columns are not read: {some_of(unread, 10)}.")
 
     layers: list[Layer] = []
-    notes = []
-    for number, row in rows:
-        where, name = f"Row {number}", as_text(row[columns["layer"][0]])
-        if not name:
-            raise PartitionerError(f"{where} has an empty layer name.")
-        if number == rows[-1][0] and re.fullmatch(r"(grand )?totals?:?", name.lower()):
-            raise PartitionerError(f"{where} is a total, not a layer. Delete it.")
-        values = {
-            quantity: factor
-            * reader.read(row[i], f"{where}: {header[i]}", whole=header[i].endswith("bytes"))
-            for quantity, (i, factor) in numeric.items()
-        }
-        if "inputs" in columns:
-            inputs = [as_text(word) for word in as_text(row[columns["inputs"][0]]).split()]
-        else:
-            inputs = [layer.name for layer in layers[-1:]]
-        timing = Timing(values["forward"], values.get("backward", 0.0), values.get("update", 0.0))
+    for row in rows:
+        if not row.name:
+            raise PartitionerError(f"{row.where} has an empty layer name.")
+        if row.fault:
+            raise row.fault
+        inputs = row.inputs if "inputs" in columns else [layer.name for layer in layers[-1:]]
+        forward_s, backward_s, update_s = (row.figures.get(time, 0.0) for time in TIMES)
+        timing = Timing(forward_s, backward_s, update_s)
+        parameter_bytes = row.figures.get("parameter")
         if not inputs and timing.total_s:
-            if "inputs" not in columns and not _INPUT_NAME.search(name):
+            if parameter_bytes or not _INPUT_NAME.search(row.name):
                 raise PartitionerError(
-                    f"{where} must be the model's input, but {name!r} takes time. "
-                    "Add a row above it with the input's size and times of 0."
+                    f"{row.where} must be the model's input, since it reads no other row, but "
+                    f"{row.name!r} takes time. If it is an input, write times of 0. If it is a "
+                    "layer, have it read a row with the input's size and times of 0."
                 )
-            notes.append(f"{name} is an input, so its time counts as 0.")
+            notes.append(f"{row.name} is an input, so its time counts as 0.")
+        output_bytes = row.figures["output"]
         layers.append(
-            Layer(name, where, inputs or None, values["output"], timing, values.get("parameter"))
+            Layer(row.name, row.where, inputs or None, output_bytes, timing, parameter_bytes)
         )
     if "backward" not in columns and mode == "training":
         notes.append("The table has no backward times, so they count as 0.")
@@ -81,28 +58,30 @@ def read_table(path: PathLike, mode: Mode | None) -> Profile:
     return build_profile(layers, Path(path).stem, mode, notes)
 
 
-def _find_columns(header: list[str]) -> dict[str, tuple[int, float]]:
-    """Each quantity's position and unit. Other columns are ignored unless they look mistyped."""
-    columns: dict[str, tuple[int, float]] = {}
-    for index, name in enumerate(header):
-        if name in _COLUMNS:
-            quantity, factor = _COLUMNS[name]
-            if quantity in columns:
-                raise PartitionerError(
-                    f"The columns {header[columns[quantity][0]]} and {name} say the same. Keep one."
-                )
-            columns[quantity] = (index, factor)
-    missing = [name for name, (quantity, _) in _COLUMNS.items() if quantity not in columns]
-    for name in header:
-        if name not in _COLUMNS and (near := difflib.get_close_matches(name, missing, 1, 0.7)):
-            meant = [column for column in missing if _COLUMNS[column][0] == _COLUMNS[near[0]][0]]
-            raise PartitionerError(
-                f"The column {name} is unknown. Name it {' or '.join(meant)}, or delete it."
-            )
-    for quantity, example in (("forward", "forward_ms"), ("output", "output_bytes")):
-        if quantity not in columns:
-            raise PartitionerError(f"It lacks the column {example}.")
-    return columns
+def _read_rows(cells: Cells, columns: dict[str, Column]) -> list[Row]:
+    """A cell that is no number is no error yet, since a row of totals may have blanks."""
+    numeric = {quantity: c for quantity, c in columns.items() if quantity in TIMES + SIZES}
+    written = (row[column.position] for _, row in cells.rows for column in numeric.values())
+    reader = NumberReader(written, cells.decimal_mark)
+    names = [as_text(row[columns["layer"].position]) for _, row in cells.rows]
+    known = set(names)
+    rows = []
+    for name, (number, row) in zip(names, cells.rows, strict=True):
+        where = f"Row {number}"
+        figures = {}
+        fault = None
+        for quantity, (position, heading, factor) in numeric.items():
+            try:
+                whole = heading.endswith("bytes")
+                figure = reader.read(row[position], f"{where}: {heading}", whole=whole)
+                figures[quantity] = factor * figure
+            except PartitionerError as error:
+                fault = fault or error
+        inputs = []
+        if "inputs" in columns:
+            inputs = layers_named(as_text(row[columns["inputs"].position]), known)
+        rows.append(Row(where, name, inputs, figures, fault))
+    return rows
 
 
 def export_table(profile: Profile, path: PathLike) -> None:
@@ -140,7 +119,7 @@ def export_table(profile: Profile, path: PathLike) -> None:
         | ({} if is_chain else {"inputs": " ".join(inputs)})
         for name, timing, size_bytes, weight_bytes, inputs in entries
     ]
-    write_atomically(
+    save_table(
         path, _to_xlsx(rows) if Path(path).suffix.lower() == ".xlsx" else to_csv(rows).encode()
     )
 

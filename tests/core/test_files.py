@@ -15,10 +15,57 @@ def test_files_of_each_released_format_open_whole(path, tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
 
 
-def test_a_file_saved_by_an_editor_opens(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_an_editor_opens_and_can_be_replaced(tmp_path, encoding):
     text = json.dumps(json.loads((STORED / "profile-1.json").read_text()), indent=2, sort_keys=True)
-    (tmp_path / "p.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "p.json").write_text(text, encoding=encoding, newline="\r\n")
     assert pt.load(tmp_path / "p.json") == pt.load(STORED / "profile-1.json")
+    pt.load(STORED / "profile-1.json").scaled(2).save(tmp_path / "p.json")
+    assert pt.load(tmp_path / "p.json").scale == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"import torch",
+        b'HEADER = {"format": "partitioner-link"}',
+        b'{"start": {}, "end": {}}',
+        b'{"format": 3}',
+        b"[]",
+        b"\x80\x02binary",
+        (STORED / "plan-1.json").read_bytes(),
+    ],
+    ids=range(7),
+)
+def test_nothing_replaces_a_file_of_another_kind(tmp_path, content):
+    (path := tmp_path / "mine.csv").write_bytes(content)
+    with pytest.raises(pt.PartitionerError, match="Name another file"):
+        pt.Link("1Mbps").save(path)
+    with pytest.raises(pt.PartitionerError, match="Name another file"):
+        pt.export_table(pt.load(STORED / "profile-1.json"), path)
+    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, content)]
+
+
+def test_an_empty_file_holds_nothing_to_lose(tmp_path):
+    (path := tmp_path / "link.json").touch()
+    pt.Link("1Mbps").save(path)
+    assert pt.load(path) == pt.Link("1Mbps")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_an_export_is_replaced_until_it_is_edited(tmp_path, name):
+    profile = pt.load(STORED / "profile-1.json")
+    for scale in (1, 2, 3):
+        pt.export_table(profile.scaled(scale), path := tmp_path / name)
+        assert pt.import_profile(path).total_s == pytest.approx(scale * profile.total_s)
+    with pytest.raises(pt.PartitionerError, match="holds a table"):
+        profile.save(path)
+    path.write_bytes(edited := path.read_bytes() + b"\n")
+    with pytest.raises(pt.PartitionerError, match="not a table as Partitioner wrote it"):
+        pt.export_table(profile, path)
+    assert path.read_bytes() == edited
+    path.unlink()
+    pt.export_table(profile, path)
 
 
 @pytest.mark.parametrize(

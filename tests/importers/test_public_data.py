@@ -157,35 +157,27 @@ def test_a_mahimahi_trace_keeps_every_packet(shared_data, cli, tmp_path):
     assert 0 < result["trace"]["replanned"] < result["total_s"] and result["trace"]["switches"]
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0 1.5\n2 0\n3 4\n",
-        "seconds,Mbit/s\r\n0,1.5\r\n2,0\r\n3,4",
-        "Fahrt\n0;1,5\n\n2;0\n3;4",
-        '"0","1.5"\n"2","0"\n"3","4"',
-        "0, 1.5\n2, 0\n3, 4",
-    ],
-)
-def test_two_column_traces(tmp_path, text):
-    (tmp_path / "t").write_text(text)
-    assert pt.import_trace(tmp_path / "t") == pt.RateTrace((2, 1, 1), (1.5e6, 0, 4e6))
+def test_the_round_trip_is_the_shortest_of_all_runs(tmp_path):
+    for reverse, rtt_us in ((0, 9000), (1, 4000)):
+        end = {"sum_received": {"bits_per_second": 5}, "streams": [{"sender": {"min_rtt": rtt_us}}]}
+        run = {"start": {"test_start": {"reverse": reverse}}, "end": end}
+        (tmp_path / f"{reverse}.json").write_text(json.dumps(run), encoding="utf-16")
+    assert pt.import_link(tmp_path / "0.json", tmp_path / "1.json").rtt_s == 0.004
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("0 1\n0 2", "Line 2 goes back"),
-        ("s,mbit\nn/a,1\n1,2\n2,3", "Line 2 is 'n/a'"),
-        ("mbit,seconds\n1,1\n2,2", "seconds, then Mbit/s"),
-        ("0 1\n1 -2", "negative"),
-        ("0 0\n1 0", "not all 0"),
-        ("ms,kbps\n0,1\n1,2", "header says ms"),
-        ("5\nx", "Line 2"),
-        ("", "fewer than two"),
-    ],
-)
-def test_bad_traces(tmp_path, text, cause):
-    (tmp_path / "t").write_text(text)
-    with pytest.raises(pt.PartitionerError, match=cause):
-        pt.import_trace(tmp_path / "t")
+def pipedream_graph(tmp_path, descriptions, edges):
+    figures = "forward_compute_time=1, backward_compute_time=2, activation_size=8, parameter_size=0"
+    lines = [f"node{k} -- {text} -- {figures}" for k, text in enumerate(descriptions, 1)]
+    lines += [f"\tnode{source} -- node{target}" for source, target in edges]
+    (tmp_path / "g.txt").write_text("\n".join(lines))
+    return pt.import_profile(tmp_path / "g.txt")
+
+
+def test_a_layer_whose_class_starts_with_input_is_a_layer(tmp_path):
+    profile = pipedream_graph(tmp_path, ["Input", "InputNorm()", "ReLU()"], [(1, 2), (2, 3)])
+    assert [node.kind for node in profile.graph.nodes] == ["InputNorm", "ReLU"]
+
+
+def test_a_graph_that_lost_an_edge_is_refused(tmp_path):
+    with pytest.raises(pt.PartitionerError, match="Line 3 has the node node3, to which no edge"):
+        pipedream_graph(tmp_path, ["Input", "Linear()", "ReLU()"], [(1, 2)])

@@ -1,3 +1,6 @@
+import re
+import zipfile
+
 import openpyxl
 import pytest
 from msgspec.structs import replace
@@ -22,8 +25,17 @@ sum;2;4000;10;0;a b
 """
 
 
-def imported(tmp_path, text, **options):
-    (tmp_path / "t.csv").write_bytes(text.encode())
+CHAIN = """layer,forward_ms,backward_ms,output_bytes
+x,0,0,1000
+a,1.5,3,800
+b,12.25,20,400
+c,0.5,1,400
+d,3,7,40
+"""
+
+
+def imported(tmp_path, text, encoding="utf-8", **options):
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     return pt.import_profile(tmp_path / "t.csv", **options)
 
 
@@ -50,6 +62,11 @@ def test_a_clean_table(tmp_path):
         CLEAN.replace("150528", '"150,528"').replace("1200.25", '"1,200.25"'),
         "\n".join(CLEAN.splitlines()[k] for k in (0, 1, 4, 3, 2)),
         GERMAN,
+        CLEAN.replace("inputs", "parents"),
+        CLEAN.replace("backward_ms", "bw_ms").replace("forward_ms", "Fwd time (millis)"),
+        CLEAN.replace("a b", '"a, b"'),
+        CLEAN.replace("a b", "\"['a', 'b']\""),
+        CLEAN + "Sum,1203.75,7.625,152596,100,\n",
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text):
@@ -68,7 +85,14 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("1.5", "-1.5", "Row 3: forward_ms is '-1.5', and cannot be negative"),
         ("1.5", "NaN", "Row 3: forward_ms is 'NaN', which is not a finite"),
         ("1.5", "1,5", "Row 3 has more cells than the header"),
-        ("sum,", "Total,", "Row 5 is a total"),
+        ("sum,2,4,10,0,a b", "Total,2,4,10,0,", "Row 5 is a total"),
+        ("0,a b", "0,", "Row 5 must be the model's input"),
+        ("inputs", "comes after", "column comes_after is unknown. Name it inputs"),
+        ("backward_ms", "grad_ms", "column grad_ms is unknown. Name it backward_ms or update_ms"),
+        ("backward_ms", "bwd", "column bwd is unknown. Name it backward_s or"),
+        ("forward_ms", "forward (?s)", r"column forward_\?s is unknown"),
+        ("100,x", '100,"x', "Row 3 has a cell that holds further rows"),
+        ("2048", "2.048", "Row 3: output_bytes is '2.048', whose mark may"),
         ("forward_ms", "forward", "column forward is unknown. Name it forward_s or"),
         ("backward_ms", "backwrad_ms", "column backwrad_ms is unknown"),
         ("output_bytes", "output_kb", "column output_kb is unknown"),
@@ -79,6 +103,81 @@ def test_tables_as_people_save_them(tmp_path, text):
 def test_mistakes_are_reported_with_their_row(tmp_path, old, new, cause):
     with pytest.raises(pt.PartitionerError, match=f"t.csv. .*{cause}"):
         imported(tmp_path, CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_each_encoding_that_excel_saves(tmp_path, encoding):
+    text = GERMAN.replace("sum;", "Größe×2;")
+    found = imported(tmp_path, text, encoding)
+    assert found == imported(tmp_path, text)
+    assert (found.graph.nodes[2].name, found.timings[2].backward_s) == ("Größe×2", 0.004)
+
+
+def test_utf8_is_never_taken_for_another_encoding(tmp_path):
+    profile = imported(tmp_path, "layer;forward_ms;output_bytes\nb_→0;0;8\nA€1;1,5;8\n")
+    assert [tensor.name for tensor in profile.graph.tensors] == ["b_→0", "A€1"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CHAIN + "Sum,17.25,31,2640\n",
+        CHAIN + "Gesamt,17.25,31,2640\n",
+        CHAIN + "合计,17.3,31,1640\n",
+        CHAIN + "whole model,17.25,31,\n",
+        CHAIN + ",17.25,31,2640\n",
+        CHAIN + "Total,17.25,31,1000\n",
+        CHAIN.replace("x,0", "net,17.25,31,2640\nx,0"),
+        CHAIN.replace("c,0.5", "Subtotal,13.75,23,2200\nc,0.5")
+        + "Subtotal,3.5,8,440\nTotal,17.25,31,2640\n",
+    ],
+)
+def test_totals_are_known_by_their_arithmetic(tmp_path, text):
+    clean, found = imported(tmp_path, CHAIN), imported(tmp_path, text)
+    assert (found.graph, found.timings) == (clean.graph, clean.timings)
+    assert "adds up other rows" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "row", ["Summe,17.25,31,1000", "Mittelwert,3.45,6.2,528", "Sum,15,31,2640", "Total,9,9,9"]
+)
+def test_a_row_that_may_be_a_total_is_refused(tmp_path, row):
+    with pytest.raises(pt.PartitionerError, match="Row 7 is a total or an average"):
+        imported(tmp_path, CHAIN + row)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["x,0,8\na,1,8\nb,2,8\nc,3,8", "x,0,8\na,1,8\nb,1,8\nc,1,16", "x,0,8\na,5,8\nb,7,8\nsum,1,8"],
+)
+def test_layers_that_resemble_totals_stay(tmp_path, rows):
+    assert len(imported(tmp_path, "layer,forward_ms,output_bytes\n" + rows).graph.nodes) == 3
+
+
+def test_a_row_that_reads_another_is_never_a_total(tmp_path):
+    text = CLEAN + "Total,1203.75,7.625,152596,100,sum\n"
+    assert imported(tmp_path, text).graph.nodes[-1].name == "Total"
+
+
+def test_columns_that_are_not_read_are_named(tmp_path):
+    header, *rows = CHAIN.splitlines()
+    extra = ",Type,forward_std_ms,total_ms,FLOPs"
+    found = imported(tmp_path, "\n".join([header + extra, *(f"{row},Conv,1,2,3" for row in rows)]))
+    assert found.timings == imported(tmp_path, CHAIN).timings
+    assert found.notes == ("These columns are not read: type, forward_std_ms, total_ms, flops.",)
+
+
+def test_a_workbook_that_understates_its_range_is_read_whole(tmp_path):
+    profile = imported(tmp_path, CHAIN)
+    pt.export_table(profile, tmp_path / "whole.xlsx")
+    with (
+        zipfile.ZipFile(tmp_path / "whole.xlsx") as whole,
+        zipfile.ZipFile(tmp_path / "stale.xlsx", "w") as stale,
+    ):
+        for name in whole.namelist():
+            part = re.sub(rb'<dimension ref="[^"]*"', b'<dimension ref="A1:E3"', whole.read(name))
+            stale.writestr(name, part)
+    assert pt.import_profile(tmp_path / "stale.xlsx").graph == profile.graph
 
 
 def test_a_mark_that_could_be_either_is_refused(tmp_path):
