@@ -21,6 +21,7 @@ from partitioner.tracing.program import Program
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.stages import Runner
 from partitioner.tracing.templates import Scope, Submodule, fill, holes
+from partitioner.workloads.workload import Workload
 
 _PARTS, _ROUNDING = 4, 1e-5
 _LOSS_TOLERANCE = 1e-3
@@ -46,7 +47,8 @@ def fingerprint(model: nn.Module) -> Weights:
 
 def _mark(tensor: torch.Tensor) -> Mark:
     # A copy, because a storage that numpy has seen can never be resized again.
-    flat = tensor.detach().to_dense().to("cpu", copy=True).reshape(-1)
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    flat = plain.to("cpu", copy=True).reshape(-1)
     checksum = zlib.crc32(flat.view(torch.uint8).numpy().data)
     if not flat.is_floating_point():
         return Mark(checksum, 0.0, ())
@@ -92,12 +94,29 @@ def updates(choice: Any, model: nn.Module) -> Updates:
     }
 
 
-def sample_loss(program: Program) -> list[float]:
-    """The loss of fixed inputs, and the sizes of its own weights; nothing if it cannot be had."""
+def example_labels(program: Program, work: Workload) -> dict[str, torch.Tensor]:
+    """The example's labels that the loss reads, by their index in the graph."""
+    recording = program.recording
+    given = recording.example.match(work.args, work.kwargs) | recording.match_labels(work.labels)
+    read = program.graph.nodes[-1].inputs
+    return {str(t): given[program.slots[t]] for t in read if program.graph.tensors[t].is_label}
+
+
+def sample_loss(program: Program, labels: Mapping[str, torch.Tensor]) -> list[float]:
+    """The loss of a fixed output, and the sizes of its own weights; nothing if it cannot be had.
+
+    `labels` are those of `example_labels`. No label or index is ever made up, because one that is
+    out of range ends a CUDA context for good.
+    """
     node, device = len(program.units) - 1, program.recording.device
-    runner, tensors = Runner(program, [node]), {}
+    runner = Runner(program, [node])
+    tensors = {program.slots[int(name)]: t.to(device, copy=True) for name, t in labels.items()}
     for k, slot in enumerate(runner.inputs):
         value = program.values[slot]
+        if slot in tensors:
+            continue
+        if not value.dtype.is_floating_point and value.dtype != torch.bool:
+            return []
         counting = torch.arange(math.prod(value.shape)).reshape(value.shape) + k
         filled = 0.5 + 0.4 * counting.sin() if value.dtype.is_floating_point else counting % 2
         tensors[slot] = filled.to(device, value.dtype)

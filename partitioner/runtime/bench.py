@@ -17,6 +17,7 @@ from partitioner.runtime.client import Client
 from partitioner.runtime.connection import Connection
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.inputs import moved
+from partitioner.tracing.layers import wrapped
 from partitioner.tracing.modes import switch
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.templates import tensors_in
@@ -57,6 +58,10 @@ class Bench:
         self._args, self._kwargs, self._labels = moved(example, traced.device)
         with Sandbox(work.model) as sandbox, torch.no_grad():
             switch(work.model, sandbox, training=False)
+            # As in a trace, wrappers are passed over: DataParallel would scatter over every GPU.
+            for module in work.model.modules():
+                if (inner := wrapped(module)) is not None:
+                    vars(module)["forward"] = inner
             self._expected = tensors_in(work.model(*self._args, **self._kwargs))
 
     def measure(self, plan: Plan, best: Plan) -> VerifiedCut:

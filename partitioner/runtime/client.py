@@ -1,27 +1,35 @@
 """The device's side of a session: its own stages, and the calls between them."""
 
-from collections.abc import Generator
-from contextlib import suppress
-from dataclasses import dataclass
+import logging
+import secrets
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.plan import Plan
 from partitioner.core.precision import parse_precision
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes
 from partitioner.profiling.clocks import clock_for
 from partitioner.profiling.machine import settle_allocator
-from partitioner.runtime.agreement import named_tensors
+from partitioner.runtime import agreement, optimizer_state
+from partitioner.runtime.calls import Call, Exchange
 from partitioner.runtime.changes import ChangeWatch
-from partitioner.runtime.connection import Connection, NoAnswer
+from partitioner.runtime.connection import Connection, Forgotten, NoAnswer
 from partitioner.runtime.division import Division, Named, backward, divide, gradients, tune, update
+from partitioner.runtime.heartbeat import Heartbeat
+from partitioner.runtime.interrupts import HeldInterrupts
+from partitioner.runtime.plans import check_plan
 from partitioner.runtime.protocol import (
     Blueprint,
     Close,
+    Closed,
     Fetch,
     Fetched,
+    Load,
     Open,
     Opened,
     Ran,
@@ -32,23 +40,13 @@ from partitioner.runtime.protocol import (
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
 from partitioner.tracing.layers import unwrap
-from partitioner.tracing.optimizers import group_settings, make_optimizer
+from partitioner.tracing.optimizers import OptimizerWatch, group_settings, make_optimizer, put_state
 from partitioner.tracing.stages import Shapes, Tensors
-from partitioner.tracing.templates import Scope, fill, tensors_in
-from partitioner.wire.codec import decode, encode
+from partitioner.tracing.templates import Scope, fill
+from partitioner.wire.codec import decode, encode, in_parts
 from partitioner.wire.transport import Message, size_bytes
 
-# A step yields each request with its tensors, is sent the reply, and returns its result.
-Exchange = Generator[tuple[Run, Named], tuple[Ran, Named], Any]
-
-
-@dataclass
-class _Underway:
-    """A step, the message that it waits to have answered, and the batch that it is for."""
-
-    exchange: Exchange
-    batch: list[torch.Tensor]
-    message: Message | None = None
+log = logging.getLogger("partitioner")
 
 
 class Client:
@@ -67,32 +65,43 @@ class Client:
         *,
         keep: bool = True,
     ) -> None:
-        work, self.model, self._device = traced.work, traced.work.model, traced.device
-        self._line, self._precision = line, parse_precision(precision)
+        self.model = traced.work.model
+        self.device_s = 0.0
+        self.server_s = 0.0
+        self._traced = traced
+        self._line = line
+        self._precision = parse_precision(precision)
+        self._keep = keep
         settle_allocator()
-        self._now_s = clock_for(self._device).now_s
-        self.device_s = self.server_s = 0.0
-        self._sequence = self._fetched_at = 0
-        self._underway: _Underway | None = None
+        self._now_s = clock_for(traced.device).now_s
+        self._key = secrets.token_urlsafe(24)
+        self._closed = False
+        self._sequence = 0
+        self._steps = 0
+        self._fetched_steps = 0
+        # For each mode, the call that was broken off, until a retry claims its result.
+        self._calls: dict[Mode, Call] = {}
         self._divisions = divide(traced, at, mode)
-        self._traced, self._optimizer, loss_sample = traced, None, []
+        if keep and isinstance(at, Plan):
+            check_plan(at, self._divisions[mode], self._precision)
+        self._optimizer = None
+        self._optimizer_watch = None
         self._updates: Updates = {}
         self._groups = self._read_groups()
         if division := self._divisions.get("training"):
             state = division.state(division.head, division.last)
-            self._optimizer = make_optimizer(work.optimizer, state)
-            self._updates, loss_sample = traced.updates(), division.traced.loss_sample
-        blueprints = {
-            m: Blueprint(d.program.graph, d.traced.settings, d.stages)
-            for m, d in self._divisions.items()
-        }
-        request = Open(
-            blueprints, traced.weights, self._updates, loss_sample, self._precision, keep
-        )
-        self._opened: Opened | None = decode(line.call("Open", encode(request, {})), Opened)[0]
+            self._optimizer = make_optimizer(traced.work.optimizer, state)
+            self._updates = traced.updates()
+        self._opened = self._open()
         self.server_machine = self._opened.machine
+        # A client that is dropped without `close` falls silent, and so gives up its place.
+        self._stop_heartbeat = weakref.finalize(self, Heartbeat(line, self._key).stop)
         self.set_mode(mode)
         self._watch = ChangeWatch(self._divisions.values()) if keep else None
+        self._state_is_sent = True
+        if division and isinstance(given := traced.work.optimizer, torch.optim.Optimizer):
+            self._optimizer_watch = OptimizerWatch(given)
+            self._state_is_sent = not given.state
 
     def set_mode(self, mode: Mode) -> None:
         """Put the model's modules in the modes that they were traced in, if they were."""
@@ -101,113 +110,257 @@ class Client:
 
     def infer(self, args: Any, kwargs: Any) -> Any:
         """The model's output in eval mode."""
-        self._finish_step()
         self._traced.in_mode("inference")
-        if self._watch:
-            self._watch.check(training=False)
-        if self._sequence > self._fetched_at and not self._divisions["inference"].remote.nodes:
-            self.fetch()
-        with torch.no_grad():
-            return self._drive(_Underway(self._infer(args, kwargs), []))
+        batch = (args, kwargs)
+        if not self._is_retry("inference", batch):
+            if self._watch:
+                self._watch.check(training=False)
+            if self._steps > self._fetched_steps and not self._divisions["inference"].remote.nodes:
+                self.fetch()
+            self._begin("inference", self._infer(args, kwargs), batch)
+        return self._claim("inference", batch)
 
     def step(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> float:
-        """Train on one batch, or complete the step on it that had no answer. Returns the loss."""
+        """Train on one batch, or complete the step on it that was broken off. Returns the loss."""
         if "training" not in self._divisions:
             raise PartitionerError("This client connected for inference. Pass mode='training'.")
-        batch = tensors_in((args, kwargs, labels))
-        if underway := self._underway:
-            loss = self._finish_step()
-            if len(batch) == len(underway.batch) and all(map(torch.equal, batch, underway.batch)):
-                return float(loss)
-        if self._watch:
-            self._watch.check(training=True)
-        if lr and len({settings.get("lr") for settings in self._updates.values()}) > 1:
-            raise PartitionerError(
-                "The optimizer's groups have different rates, which lr= would make equal. Pass an "
-                "optimizer instance to connect, and change its groups, as a scheduler does."
-            )
-        self._underway = _Underway(self._train(args, kwargs, labels, lr), batch)
-        return float(self._finish_step())
+        batch = (args, kwargs, labels)
+        if not self._is_retry("training", batch):
+            if self._watch:
+                self._watch.check(training=True)
+            if lr and len({settings.get("lr") for settings in self._updates.values()}) > 1:
+                raise PartitionerError(
+                    "The optimizer's groups have different rates, which lr= would make equal. Pass "
+                    "an optimizer instance to connect, and change its groups, as a scheduler does."
+                )
+            self._follow_optimizer()
+            self._begin("training", self._train(args, kwargs, labels, lr), batch)
+        return float(self._claim("training", batch))
 
     def fetch(self) -> None:
         """Copy this client's tail from the server into the model."""
-        self._finish_step()
-        own, start, remaining = named_tensors(self.model), 0, "training" in self._divisions
-        while remaining:
-            message = encode(Fetch(self._session().session, start), {})
-            header, tensors = decode(self._line.call("Fetch", message, repeatable=True), Fetched)
-            for key, tensor in tensors.items():
-                # Quantization observers resize their buffers as they learn.
-                if own[key].shape != tensor.shape:
-                    own[key].resize_(tensor.shape)
-                own[key].detach().copy_(tensor)
-            for path, attributes in header.attributes.items():
-                vars(unwrap(self.model).get_submodule(path)).update(with_tuples(attributes))
-            if self._watch:
-                self._watch.settle_tensors()
-                if header.attributes:
-                    self._watch.settle_attributes()
-            start, remaining = start + len(tensors), header.remaining > 0
-        self._fetched_at = self._sequence
+        self._finish_calls()
+        if "training" not in self._divisions:
+            return
+        own = agreement.named_tensors(self.model)
+        with HeldInterrupts() as interrupts:
+            for header, tensors in self._parts(interrupts, optimizer=False):
+                for key, tensor in tensors.items():
+                    _overwrite(own[key], tensor)
+                for path, attributes in header.attributes.items():
+                    vars(unwrap(self.model).get_submodule(path)).update(with_tuples(attributes))
+                if self._watch:
+                    self._watch.settle_tensors()
+                    if header.attributes:
+                        self._watch.settle_attributes()
+            self._steps = header.steps
+            self._fetched_steps = header.steps
 
-    def close(self) -> None:
-        """Give up this client's place. The server saves a tail that was not fetched."""
-        if self._opened:
-            with suppress(PartitionerError):
-                self._line.call("Close", encode(Close(self._opened.session), {}))
-            self._opened = None
-            self._line.close()
+    def fetch_optimizer(self) -> None:
+        """Copy the state of both sides' optimizers into the user's instance."""
+        self._finish_calls()
+        watch = self._optimizer_watch
+        if watch is None or watch.has_new_state() or not self._state_is_sent:
+            return  # The instance's own state is the newer.
+        given = self._traced.work.optimizer
+        with HeldInterrupts() as interrupts:
+            tail: Named = {}
+            for _, tensors in self._parts(interrupts, optimizer=True):
+                tail |= tensors
+            put_state(given, optimizer_state.unflatten(tail, self.model))
+            if self._optimizer:
+                put_state(given, self._optimizer.state)
+            watch.settle()
+
+    def close(self) -> str | None:
+        """Give up this client's place. Returns the file on the server that an unfetched tail is in.
+
+        If the server cannot save that tail, this raises and the client stays open.
+        """
+        if self._closed:
+            return None
+        saved = None
+        try:
+            reply = self._send("Close", encode(Close(self._key, self._fetched_steps), {}))
+            saved = decode(reply, Closed)[0].saved
+        except (NoAnswer, Forgotten) as error:
+            if self._keep and self._steps > self._fetched_steps:
+                log.warning("This client closed without fetching its trained tail. %s", error)
+        except PartitionerError as error:
+            raise PartitionerError(
+                f"{error} The server still holds the tail: call state_dict(), then close again."
+            ) from None
+        self._closed = True
+        self._stop_heartbeat()
+        self._line.close()
+        return saved
+
+    def _open(self) -> Opened:
+        """Ask the server for a place."""
+        traced = self._traced
+        blueprints = {
+            mode: Blueprint(division.program.graph, division.traced.settings, division.stages)
+            for mode, division in self._divisions.items()
+        }
+        request = Open(
+            self._key,
+            blueprints,
+            traced.weights,
+            self._updates,
+            {},
+            [],
+            self._precision,
+            self._keep,
+        )
+        labels: Named = {}
+        if division := self._divisions.get("training"):
+            request.optimizer_state = traced.state_checksums()
+            if division.loss_is_remote:
+                labels = agreement.example_labels(division.program, traced.work)
+                request.loss_sample = agreement.sample_loss(division.program, labels)
+        return decode(self._send("Open", encode(request, labels)), Opened)[0]
+
+    def _reopen(self, reason: Forgotten) -> None:
+        """Take a new place on a server that has forgotten this client, unless that loses work."""
+        if "training" in self._divisions:
+            raise reason
+        self._opened = self._open()
+
+    def _send(self, name: str, message: Message) -> memoryview:
+        if self._closed:
+            raise PartitionerError("This client is closed. Connect again.")
+        return self._line.call(name, message)
+
+    def _send_run(self, message: Message) -> memoryview:
+        try:
+            return self._send("Run", message)
+        except Forgotten as reason:
+            self._reopen(reason)
+        return self._send("Run", message)
+
+    def _parts(
+        self, interrupts: HeldInterrupts, *, optimizer: bool
+    ) -> Iterator[tuple[Fetched, Named]]:
+        """The tail, or its optimizer's state, one message at a time."""
+        start = 0
+        while True:
+            request = encode(Fetch(self._key, start, optimizer), {})
+            header, tensors = decode(interrupts.waiting(self._send, "Fetch", request), Fetched)
+            yield header, tensors
+            if not header.remaining:
+                return
+            start += len(tensors)
 
     def _read_groups(self) -> list[dict[str, Any]]:
         """The settings of the user's optimizer instance, which a scheduler may change."""
         return list(map(group_settings, getattr(self._traced.work.optimizer, "param_groups", ())))
 
-    def _session(self) -> Opened:
-        if self._opened is None:
-            raise PartitionerError("This client is closed. Connect again.")
-        return self._opened
+    def _follow_optimizer(self) -> None:
+        """Give both sides any state that the user's optimizer instance has been loaded with."""
+        if (watch := self._optimizer_watch) is None:
+            return
+        watch.check()
+        if self._state_is_sent and not watch.has_new_state():
+            return
+        self._state_is_sent = False
+        given = self._traced.work.optimizer
+        division = self._divisions["training"]
+        tail = optimizer_state.flatten(given, self.model, division.state(division.remote))
+        for number, part in enumerate(in_parts(tail, self._opened.max_message_bytes // 2)):
+            self._send("Load", encode(Load(self._key, first=number == 0), part))
+        if self._optimizer:
+            self._optimizer.state.clear()
+            put_state(self._optimizer, given.state)
+        watch.settle()
+        self._state_is_sent = True
 
-    def _finish_step(self) -> Any:
-        """Run the step that is underway to its end. It stays underway while it has no answer."""
-        if self._underway is None:
-            return None
-        try:
-            with torch.enable_grad():
-                loss = self._drive(self._underway)
-        except Exception as error:
-            if not isinstance(error, NoAnswer):
-                self._underway = None
-            raise
-        self._underway = None
-        return loss
-
-    def _drive(self, step: _Underway) -> Any:
-        self.device_s = self.server_s = 0.0
-        while True:
-            reply: Any = None
-            if step.message is not None:
-                reply = decode(
-                    self._line.call("Run", step.message, repeatable=True), Ran, self._device
-                )
-                self._sequence += step is self._underway
-                self.server_s += reply[0].compute_s
-                step.message = None
-            start_s = self._now_s()
-            try:
-                request, tensors = step.exchange.send(reply)
-            except StopIteration as end:
-                return end.value
-            finally:
-                self.device_s += self._now_s() - start_s
-            message = encode(
-                request, tensors, self._precision, self._divisions[request.mode].labels
-            )
-            if size_bytes(message) > (limit := self._session().max_message_bytes):
+    def _is_retry(self, mode: Mode, batch: Any) -> bool:
+        """Whether a call on `batch` was broken off. If not, any other such call is completed."""
+        call = self._calls.get(mode)
+        if call is None or not call.is_for(batch):
+            self._finish_calls()
+            self._calls.pop(mode, None)
+            return False
+        if call.failed:
+            del self._calls[mode]
+            if call.server_stepped:
                 raise PartitionerError(
-                    f"This step would send {format_bytes(size_bytes(message))}, over the server's "
-                    f"limit of {format_bytes(limit)}. Use a smaller batch, or raise --max-message."
+                    "The server has trained on this batch, and the head failed before it could. "
+                    "Another try would train the tail on it twice, so go on with the next batch."
                 )
-            step.message = message
+        return not call.failed
+
+    def _begin(self, mode: Mode, exchange: Exchange, batch: Any) -> None:
+        call = Call(exchange)
+        if self._divisions[mode].head.overwritten:
+            call.remember(batch)
+        self._calls[mode] = call
+
+    def _claim(self, mode: Mode, batch: Any) -> Any:
+        """Run the mode's call to its end, and give its result."""
+        call = self._calls[mode]
+        try:
+            self._finish(mode, call)
+        except BaseException:
+            if len(call.batches) < 2:
+                call.remember(batch)
+            raise
+        del self._calls[mode]
+        return call.result
+
+    def _finish_calls(self) -> None:
+        for mode, call in self._calls.items():
+            self._finish(mode, call)
+
+    def _finish(self, mode: Mode, call: Call) -> None:
+        """Go on from where the call stopped. If an answer fails to come, it can go on later."""
+        self.device_s = 0.0
+        self.server_s = 0.0
+        with HeldInterrupts() as interrupts, torch.set_grad_enabled(mode == "training"):
+            while not call.finished and not call.failed:
+                reply = None
+                if call.message is not None:
+                    reply = self._await_reply(call, call.message, interrupts)
+                try:
+                    self._advance(call, reply)
+                except BaseException:
+                    call.failed = True
+                    raise
+
+    def _await_reply(
+        self, call: Call, message: Message, interrupts: HeldInterrupts
+    ) -> tuple[Ran, Named]:
+        try:
+            reply = interrupts.waiting(self._send_run, message)
+        except PartitionerError as error:
+            call.failed = not isinstance(error, NoAnswer)
+            raise
+        header, tensors = decode(reply, Ran, self._traced.device)
+        self.server_s += header.compute_s
+        if header.stepped:
+            call.server_stepped = True
+            self._steps += 1
+        return header, tensors
+
+    def _advance(self, call: Call, reply: Any) -> None:
+        """Compute up to the call's next request, or to its end."""
+        call.message = None
+        start_s = self._now_s()
+        try:
+            request, tensors = call.exchange.send(reply)
+        except StopIteration as end:
+            call.result = end.value
+            call.finished = True
+            return
+        finally:
+            self.device_s += self._now_s() - start_s
+        message = encode(request, tensors, self._precision, self._divisions[request.mode].exact)
+        if size_bytes(message) > (limit := self._opened.max_message_bytes):
+            raise PartitionerError(
+                f"This step would send {format_bytes(size_bytes(message))}, over the server's "
+                f"limit of {format_bytes(limit)}. Use a smaller batch, or raise --max-message."
+            )
+        call.message = message
 
     def _run_head(
         self, division: Division, args: Any, kwargs: Any, labels: Any
@@ -220,7 +373,8 @@ class Client:
         return tensors | division.head.run(division.owner, tensors, shapes, protect=()), shapes
 
     def _request(self, mode: Mode, **fields: Any) -> Run:
-        return Run(self._session().session, mode, 1, sequence=self._sequence + 1, **fields)
+        self._sequence += 1
+        return Run(self._key, mode, 1, sequence=self._sequence, **fields)
 
     def _ask(self, request: Run, tensors: Tensors, shapes: Shapes) -> Exchange:
         """Have the server run its stage forward. Adds to `shapes`, and returns what came back."""
@@ -272,3 +426,13 @@ class Client:
         update(self._optimizer)
         self._groups = groups
         return loss.item()
+
+
+def _overwrite(own: torch.Tensor, fetched: torch.Tensor) -> None:
+    with torch.no_grad():
+        if own.layout != torch.strided:
+            own.resize_as_sparse_(fetched)
+        elif own.shape != fetched.shape:
+            # Quantization observers resize their buffers as they learn.
+            own.resize_(fetched.shape)
+        own.copy_(fetched)

@@ -16,6 +16,7 @@ from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.tracing.cutting import Cut, same_cut, stages_at
 from partitioner.tracing.following import Premises
 from partitioner.tracing.halves import Entrance
+from partitioner.tracing.layers import is_scripted
 from partitioner.tracing.optimizers import group_settings
 from partitioner.tracing.stages import Runner, Shapes, Tensors
 
@@ -33,7 +34,9 @@ class Division:
         self.program = program = traced.program
         self.traced, self.stages, self.owner = traced, stages, owner
         self.head, self.remote, self.last = (Runner(program, nodes) for nodes in [*stages, []][:3])
-        self._flags = list(zip(map(vars, owner.modules()), traced.flags, strict=True))
+        flags = list(zip(owner.modules(), traced.flags, strict=True))
+        self._flags = [(vars(module), flag) for module, flag in flags if not is_scripted(module)]
+        self._scripted_flags = [(module, flag) for module, flag in flags if is_scripted(module)]
         graph, remote = program.graph, set(self.remote.nodes)
         read = (t for node in remote for t in graph.nodes[node].inputs)
         made = (t for node in sorted(remote) for t in graph.products[node])
@@ -47,6 +50,8 @@ class Division:
         self._example = {s: program.values[s].shape for s in self.entrance.example.slots.values()}
         self._example_batch_size = self.batch_size(self._example)
         self.labels = {name for name in self.up if graph.tensors[int(name)].is_label}
+        # What crosses at full precision, either way.
+        self.exact = self.labels | {str(t) for t in (*graph.outputs, *graph.written_back)}
         wanted = {*self.last.shapes, *program.output_shapes}
         self.shapes_down = sorted(slot for slot in wanted if program.maker(slot) in remote)
         self.loss_slot = program.output_slots[0] if program.recording.has_loss else None
@@ -56,6 +61,9 @@ class Division:
         """Put every module in the mode that it was traced in."""
         for attributes, training in self._flags:
             attributes["training"] = training
+        # TorchScript keeps its flag in compiled code, which only the slower assignment reaches.
+        for module, training in self._scripted_flags:
+            module.training = training
 
     def state(self, *runners: Runner) -> list[torch.Tensor]:
         """The owner's parameters and buffers that these stages use, and the loss's parameters."""
@@ -94,6 +102,8 @@ class Division:
             )
         for name, slot in self.up.items():
             tensor, described = tensors[name], graph.tensors[int(name)]
+            if name in self.labels:
+                continue  # A loss may take classes in one step, and their probabilities in another.
             if tensor.dtype != values[slot].dtype or not self._fits(slot, tensor.shape, request):
                 raise PartitionerError(
                     f"{described.name} arrived as {describe(tensor)}, and must be "

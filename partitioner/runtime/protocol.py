@@ -37,18 +37,23 @@ class Weights(msgspec.Struct):
 
 
 class Open(msgspec.Struct):
-    """Unless `keep`, the trained tail is never saved."""
+    """The client chooses the key `session`. Unless `keep`, the trained tail is never saved.
 
+    `optimizer_state` has a checksum for each entry of the state that the optimizer starts with.
+    Where the loss runs on the server, the message's tensors are the example's labels.
+    """
+
+    session: str
     blueprints: dict[Mode, Blueprint]
     weights: Weights
     updates: Updates
+    optimizer_state: dict[str, int]
     loss_sample: list[float]
     precision: Precision
     keep: bool
 
 
 class Opened(msgspec.Struct):
-    session: str
     max_message_bytes: int
     machine: Machine
 
@@ -56,7 +61,7 @@ class Opened(msgspec.Struct):
 class Run(msgspec.Struct):
     """Run the server's stage, or with `backward` finish a U-shaped step.
 
-    In training, `sequence` counts the calls, so that one sent twice runs once. `resized` has the
+    `sequence` rises with each request, so that one sent twice runs once. `resized` has the
     example's and this call's length of each later input axis that differs, such as a sequence's.
     `updates` is empty unless the client's optimizer has changed.
     """
@@ -73,26 +78,50 @@ class Run(msgspec.Struct):
 
 
 class Ran(msgspec.Struct):
+    """`stepped` is true if the request ended in a step of the server's optimizer."""
+
     compute_s: float
     shapes: Shapes = []
+    stepped: bool = False
 
 
 class Fetch(msgspec.Struct):
-    """Ask for the tail's tensors, from the key at position `start` on."""
+    """Ask for the tail's tensors or its optimizer's state, from the one at position `start` on."""
 
     session: str
     start: int = 0
+    optimizer: bool = False
 
 
 class Fetched(msgspec.Struct):
-    """`attributes` has, by module, the plain attributes that the tail changed as it ran."""
+    """`attributes` has, by module, the plain attributes that the tail changed as it ran.
+
+    `steps` is how many the tail has been trained for.
+    """
 
     remaining: int
+    steps: int
     attributes: dict[str, dict[str, Any]]
 
 
-class Close(msgspec.Struct):
+class Load(msgspec.Struct):
+    """The message's tensors are state for the tail's optimizer. The `first` drops all it had."""
+
     session: str
+    first: bool
+
+
+class Close(msgspec.Struct):
+    """The client has the whole tail as it was after `fetched_steps`."""
+
+    session: str
+    fetched_steps: int
+
+
+class Closed(msgspec.Struct):
+    """`saved` is the file on the server that holds the tail, if one was written."""
+
+    saved: str | None
 
 
 def with_tuples(settings: dict[str, Any]) -> dict[str, Any]:

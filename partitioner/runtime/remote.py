@@ -1,5 +1,7 @@
 """A module that runs its head here and its tail on a server."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +10,18 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
+from partitioner.core.graph import LABELS
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode, parse_mode
+from partitioner.profiling.machine import choose_device
 from partitioner.runtime.client import Client
 from partitioner.runtime.connection import Connection
+from partitioner.runtime.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
+from partitioner.tracing.inputs import Signature, moved
 from partitioner.tracing.templates import tensors_in
+from partitioner.workloads.stepping import move_modules
 from partitioner.workloads.workload import Workload, as_workload
 
 
@@ -24,9 +31,20 @@ class RemoteModel(nn.Module):
     It shares its layers with the model that it was given, whose head it trains in place.
     """
 
-    def __init__(self, client: Client, mode: Mode) -> None:
+    def __init__(
+        self, client: Client, work: Workload, mode: Mode, devices: tuple[torch.device, torch.device]
+    ) -> None:
+        """`devices` are that of the caller's tensors, and that of the head."""
         super().__init__()
-        self._client, self.training = client, mode == "training"
+        self.training = mode == "training"
+        self._client = client
+        self._caller_device, self._head_device = devices
+        named = work.labels is None and LABELS in Signature.of(work.model).positional
+        self._model_takes_labels = named or LABELS in work.kwargs
+        self._hook = None
+        if mode == "training" and isinstance(work.optimizer, torch.optim.Optimizer):
+            hook = functools.partial(_fetch_optimizer, weakref.ref(client))
+            self._hook = work.optimizer.register_state_dict_pre_hook(hook)
         for registry in ("_parameters", "_buffers", "_modules"):
             vars(self)[registry] = vars(client.model)[registry]
 
@@ -36,7 +54,10 @@ class RemoteModel(nn.Module):
             raise PartitionerError(
                 "Train with step(..., labels=...), or call eval() for the model's output."
             )
-        return self._client.infer(args, kwargs)
+        if self._caller_device == self._head_device:
+            return self._client.infer(args, kwargs)
+        output = self._client.infer(*moved((args, kwargs), self._head_device))
+        return moved(output, self._caller_device)
 
     def train(self, mode: bool = True) -> "RemoteModel":
         """Choose between `step` and calls. Each module gets the mode that it was traced in."""
@@ -47,9 +68,14 @@ class RemoteModel(nn.Module):
     def step(self, *args: Any, labels: Any = None, lr: float | None = None, **kwargs: Any) -> float:
         """One training step on both machines. Returns the loss. `lr` sets the learning rate.
 
-        If it fails for want of an answer, call it again with the same batch: the step is then
+        `labels` go to the loss, and to the model if it took them in the example. If the step fails
+        for want of an answer, or by Ctrl-C, call it again with the same batch: it is then
         completed, not repeated.
         """
+        if self._model_takes_labels and labels is not None:
+            kwargs[LABELS] = labels
+        if self._caller_device != self._head_device:
+            args, kwargs, labels = moved((args, kwargs, labels), self._head_device)
         return self._client.step(args, kwargs, labels, lr)
 
     def fetch(self) -> dict[str, Any]:
@@ -66,9 +92,16 @@ class RemoteModel(nn.Module):
         """Refused, because it would not reach the server."""
         raise PartitionerError("Load the weights on both sides before connecting.")
 
-    def close(self) -> None:
-        """Give up this client's place. The server saves a tail that was not fetched."""
-        self._client.close()
+    def close(self) -> str | None:
+        """Give up this client's place. The server saves a tail that was not fetched.
+
+        Returns the path of that file on the server. If it cannot be written, this raises and the
+        client stays open.
+        """
+        saved = self._client.close()
+        if self._hook:
+            self._hook.remove()
+        return saved
 
     def __getstate__(self) -> dict[str, Any]:
         raise PartitionerError("A client cannot be copied or pickled. Save its state_dict().")
@@ -78,6 +111,11 @@ class RemoteModel(nn.Module):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _fetch_optimizer(reference: "weakref.ref[Client]", _: torch.optim.Optimizer) -> None:
+    if client := reference():
+        client.fetch_optimizer()
 
 
 def connect(
@@ -92,6 +130,7 @@ def connect(
     loss: Callable[..., torch.Tensor] | None = None,
     labels: Any = None,
     optimizer: Any = None,
+    device: str | None = None,
     token: str | None = None,
     tls_ca: PathLike | None = None,
     timeout: str | float = 60.0,
@@ -99,17 +138,28 @@ def connect(
     """Join the server at `address`, which must have the same model, example and weights.
 
     `at` is a plan, a node's name, or two names for the U shape. The mode and the precision
-    default to the plan's; with no plan, to the model's own mode and fp32.
+    default to the plan's; with no plan, to the model's own mode and fp32. The model moves to
+    `device`, which defaults to the kind that the plan was profiled on.
     """
     work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
     if isinstance(at, Plan):
         mode, precision = mode or at.mode, precision or at.options.precision
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
-    tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
-    traced = TracedWorkload(work, tensors[0].device if tensors else torch.device("cpu"))
+    inputs = tensors_in((work.args, work.kwargs))
+    tensors = (*work.model.parameters(), *inputs)
+    present = tensors[0].device if tensors else torch.device("cpu")
+    here = present
+    if device is not None:
+        here = choose_device(device)
+    elif isinstance(at, Plan):
+        here = head_device(at, present)
+    if here != present:
+        move_modules(work, here)
+    devices = (inputs[0].device if inputs else here, here)
     line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout)
     try:
-        return RemoteModel(Client(traced, line, at, chosen, precision or "fp32"), chosen)
+        client = Client(TracedWorkload(work, here), line, at, chosen, precision or "fp32")
+        return RemoteModel(client, work, chosen, devices)
     except BaseException:
         line.close()
         raise

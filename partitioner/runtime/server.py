@@ -1,9 +1,7 @@
 """A server that runs the tail of any cut of one model."""
 
-import logging
-import secrets
+import functools
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -22,9 +20,11 @@ from partitioner.profiling.machine import (
     set_threads,
     settle_allocator,
 )
-from partitioner.runtime import agreement, security
+from partitioner.runtime import agreement, optimizer_state, security
+from partitioner.runtime.connection import Forgotten
+from partitioner.runtime.places import Places
 from partitioner.runtime.probing import answer_probe
-from partitioner.runtime.protocol import Close, Fetch, Open, Opened, Run, Updates
+from partitioner.runtime.protocol import Close, Closed, Fetch, Load, Open, Opened, Run, Updates
 from partitioner.runtime.session import Session
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.worker import Worker
@@ -35,9 +35,6 @@ from partitioner.wire.transport import Message
 from partitioner.workloads.stepping import move_modules
 from partitioner.workloads.workload import Workload, as_workload
 
-log = logging.getLogger("partitioner")
-# A client that has been silent this long gives way when the server is full. Its tail is saved.
-IDLE_S = 600.0
 _GRACE_S = 10.0
 
 
@@ -69,32 +66,37 @@ class Server:
     ) -> None:
         token = security.find_token(token)
         credentials = security.server_credentials(listen, token, tls_cert, tls_key)
-        self._max_clients, self._max_message_bytes = max_clients, parse_bytes(max_message)
+        self._max_message_bytes = parse_bytes(max_message)
         if not 1 <= max_clients <= 1000:
             raise PartitionerError(f"Cannot serve {max_clients} clients. Give from 1 to 1000.")
-        self._folder = Path(save_to).resolve()
-        check_writable(self._folder / "tail" if self._folder.exists() else self._folder)
+        folder = Path(save_to).resolve()
+        check_writable(folder / "tail" if folder.exists() else folder)
         work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
         self._traced = TracedWorkload(work, choose_device(device))
-        self._sessions: dict[str, Session] = {}
-        self._admission = threading.Lock()
-        self.saved: list[Path] = []
+        self._places = Places(max_clients, folder)
+        self._stopped = False
+        self.saved = self._places.saved
         set_threads(threads)
         settle_allocator()
         self._prepare()
         self._worker = Worker()
 
-        calls = {
+        # Whatever touches a tensor runs on the worker: MPS must be used from one thread at a time.
+        jobs = {
             "Open": self._open,
             "Run": self._run,
             "Fetch": self._fetch,
+            "Load": self._load,
             "Close": self._close,
-            "Probe": answer_probe,
         }
+        calls: dict[str, Callable[[memoryview], Message]] = {
+            name: functools.partial(self._worker.call, job) for name, job in jobs.items()
+        }
+        calls |= {"Beat": self._beat, "Probe": answer_probe}
         self._server, port = transport.listen(
             listen,
             {name: _refusing(handler) for name, handler in calls.items()},
-            workers=2 * max_clients + 8,
+            workers=4 * max_clients + 8,
             max_message_bytes=self._max_message_bytes,
             credentials=credentials,
             gate=token and security.TokenGate(token),
@@ -113,16 +115,13 @@ class Server:
 
     def stop(self) -> None:
         """Let running steps end, and save every trained tail. `saved` then lists the files."""
+        if self._stopped:
+            return
         self._server.stop(_GRACE_S).wait()
+        # If this raises, the tails that are left stay in memory for another `stop`.
+        self._worker.call(self._places.empty)
         self._worker.close()
-        failures = []
-        for key in list(self._sessions):
-            try:
-                self._drop(key, even_if_fetched=True)
-            except PartitionerError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+        self._stopped = True
 
     def _prepare(self) -> None:
         """Do now what the first client would otherwise wait for."""
@@ -142,7 +141,14 @@ class Server:
             raise self._cannot["inference"]
 
     def _open(self, message: memoryview) -> Message:
-        request, _ = decode(message, Open)
+        request, labels = decode(message, Open, self._traced.device)
+        if request.session not in self._places:
+            self._check_agreement(request, labels)
+            self._places.make_room()
+            self._places.add(request.session, Session(self._traced, request))
+        return encode(Opened(self._max_message_bytes, self._machine), {})
+
+    def _check_agreement(self, request: Open, labels: dict[str, torch.Tensor]) -> None:
         for mode, blueprint in request.blueprints.items():
             if mode in self._cannot:
                 raise PartitionerError(f"It cannot run {mode}. {self._cannot[mode]}")
@@ -152,60 +158,46 @@ class Server:
             check_stages(graph, blueprint.stages, ["device", "server", "device"])
             if mode == "training":
                 has_loss = len(graph.nodes) - 1 in blueprint.stages[1]
-                sample = traced.loss_sample if has_loss else []
+                sample = agreement.sample_loss(traced.program, labels) if has_loss else []
                 agreement.check_training(request, self._updates, sample)
+                optimizer_state.check_same(request.optimizer_state, self._traced.state_checksums())
         agreement.check_weights(request.weights, self._weights)
-        with self._admission:
-            self._make_room()
-            key = secrets.token_urlsafe(24)
-            self._sessions[key] = self._worker.call(Session, self._traced, request)
-        return encode(Opened(key, self._max_message_bytes, self._machine), {})
-
-    def _make_room(self) -> None:
-        sessions = list(self._sessions.items())
-        if len(sessions) >= self._max_clients:
-            key, oldest = min(sessions, key=lambda item: item[1].last_used)
-            if time.monotonic() - oldest.last_used < IDLE_S:
-                raise PartitionerError(f"It already has its limit of {self._max_clients} clients.")
-            self._worker.call(self._drop, key)
 
     def _run(self, message: memoryview) -> Message:
         request, tensors = decode(message, Run, self._traced.device)
-        return list(self._worker.call(self._session(request.session).run, request, tensors))
+        return self._places.session(request.session).run(request, tensors)
 
     def _fetch(self, message: memoryview) -> Message:
         request, _ = decode(message, Fetch)
-        return list(self._worker.call(self._session(request.session).fetch, request.start))
+        return self._places.session(request.session).fetch(request)
 
-    def _close(self, message: memoryview) -> Message:
-        self._worker.call(self._drop, decode(message, Close)[0].session)
+    def _load(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Load)
+        self._places.session(request.session).load(request, tensors)
         return []
 
-    def _session(self, key: str) -> Session:
-        if (session := self._sessions.get(key)) is None:
-            raise PartitionerError(
-                "It no longer knows this client: it was restarted, or the client was idle while it "
-                "was full. A trained tail was saved on the server."
-            )
-        session.last_used = time.monotonic()
-        return session
+    def _close(self, message: memoryview) -> Message:
+        request, _ = decode(message, Close)
+        path = self._places.leave(request.session, request.fetched_steps)
+        return encode(Closed(str(path) if path else None), {})
 
-    def _drop(self, key: str, *, even_if_fetched: bool = False) -> None:
-        if key in self._sessions:
-            if path := self._sessions[key].save(self._folder, even_if_fetched=even_if_fetched):
-                self.saved.append(path)
-                log.warning("Saved a client's trained tail to %s.", path)
-            del self._sessions[key]
+    def _beat(self, message: memoryview) -> Message:
+        self._places.hear(bytes(message).decode())
+        return []
 
 
 def _refusing(handler: Callable[[memoryview], Message]) -> transport.Handler:
     def handle(message: memoryview, context: Any) -> Message:
+        code = grpc.StatusCode.FAILED_PRECONDITION
         try:
             return handler(message)
+        except Forgotten as error:
+            code = grpc.StatusCode.NOT_FOUND
+            reason = str(error)
         except PartitionerError as error:
             reason = str(error)
         except Exception as error:
             reason = f"The call failed: {first_line(error)}"
-        return list(context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason[:1000]))
+        return list(context.abort(code, reason[:1000]))
 
     return handle

@@ -1,6 +1,5 @@
 """One client's part of the model on a server."""
 
-import copy
 import secrets
 import time
 from pathlib import Path
@@ -9,10 +8,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from partitioner.core.errors import PartitionerError
+from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import make_folder, write_atomically
 from partitioner.profiling.clocks import clock_for
+from partitioner.runtime import optimizer_state
 from partitioner.runtime.agreement import named_tensors
+from partitioner.runtime.copies import copy_of
 from partitioner.runtime.division import (
     Division,
     Named,
@@ -22,12 +23,12 @@ from partitioner.runtime.division import (
     tune,
     update,
 )
-from partitioner.runtime.protocol import Fetched, Open, Ran, Run
+from partitioner.runtime.protocol import Fetch, Fetched, Load, Open, Ran, Run
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.layers import plain_attributes, unwrap
-from partitioner.tracing.optimizers import make_optimizer, retarget
+from partitioner.tracing.optimizers import OptimizerWatch, make_optimizer, put_state, retarget
 from partitioner.tracing.stages import Tensors
-from partitioner.wire.codec import encode
+from partitioner.wire.codec import encode, in_parts
 from partitioner.wire.transport import Message
 
 _FETCH_BYTES = 64_000_000
@@ -39,10 +40,10 @@ class Session:
     def __init__(self, traced: TracedWorkload, request: Open) -> None:
         work, self._now_s = traced.work, clock_for(traced.device).now_s
         self._precision, self._keep = request.precision, request.keep
-        self.last_used = time.monotonic()
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
-        self._steps = self._steps_fetched = self._sequence = 0
-        self._last_reply: Message = []
+        self._steps = 0
+        self._sequence = 0
+        self._outcome: Message | Exception = PartitionerError("Requests are counted from 1.")
         self._forward: tuple[Tensors, Tensors] | None = None
 
         trained: list[torch.Tensor] = []
@@ -53,7 +54,7 @@ class Session:
         for tensor in trained:
             copies.pop(id(tensor), None)
         self._original = work.model
-        self._model = _copy_of(work.model, copies)
+        self._model = copy_of(work.model, copies)
         self._divisions = {
             mode: Division(traced.in_mode(mode), b.stages, self._model)
             for mode, b in request.blueprints.items()
@@ -66,25 +67,48 @@ class Session:
         if self._optimizer:
             pairs = zip(work.model.parameters(), self._model.parameters(), strict=True)
             retarget(self._optimizer, dict(pairs))
+        self._optimizer_watch = None
+        if self._optimizer and isinstance(work.optimizer, torch.optim.Optimizer):
+            self._optimizer_watch = OptimizerWatch(work.optimizer)
+        self.heard_s = time.monotonic()
 
     def run(self, request: Run, tensors: Named) -> Message:
-        """The reply to one call. A training call that is sent again gets the same reply."""
+        """The reply to one request. One that is sent again gets the same reply, or error."""
+        if request.sequence < self._sequence:
+            raise PartitionerError(
+                f"Call {request.sequence} is out of order: the last was {self._sequence}."
+            )
+        if request.sequence > self._sequence:
+            self._sequence = request.sequence
+            self._outcome = []
+            try:
+                self._outcome = self._run(request, tensors)
+            except Exception as error:
+                # The error itself would keep the failed call's activations alive.
+                known = isinstance(error, PartitionerError)
+                reason = str(error) if known else f"The call failed: {first_line(error)}"
+                self._outcome = PartitionerError(reason)
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def _run(self, request: Run, tensors: Named) -> Message:
         if request.mode not in self._divisions:
             raise PartitionerError("This client connected for inference.")
         division = self._divisions[request.mode]
         if request.mode == "inference":
             with torch.no_grad():
                 return self._run_forward(division, request, tensors)
-        if request.sequence == self._sequence + 1:
-            tune(self._optimizer, self._model, request)
-            run = self._run_backward if request.backward else self._run_forward
-            self._last_reply = run(division, request, tensors)
-            self._sequence += 1
-        elif request.sequence != self._sequence or not self._last_reply:
-            raise PartitionerError(
-                f"Call {request.sequence} is out of order: the last was {self._sequence}."
-            )
-        return self._last_reply
+        if self._optimizer_watch:
+            self._optimizer_watch.check()
+            if self._optimizer_watch.has_new_state():
+                raise PartitionerError(
+                    "Its optimizer was given state after this client connected. Fetch the tail, "
+                    "and connect again with that state in the client's optimizer."
+                )
+        tune(self._optimizer, self._model, request)
+        run = self._run_backward if request.backward else self._run_forward
+        return run(division, request, tensors)
 
     def _run_forward(self, division: Division, request: Run, tensors: Named) -> Message:
         shapes = division.check_arrival(tensors, request)
@@ -103,7 +127,7 @@ class Session:
         header = Ran(
             self._now_s() - start_s, [tuple(shapes[slot]) for slot in division.shapes_down]
         )
-        return encode(header, reply, self._precision)
+        return encode(header, reply, self._precision, division.exact)
 
     def _run_backward(self, division: Division, request: Run, tensors: Named) -> Message:
         if self._forward is None:
@@ -135,29 +159,42 @@ class Session:
             raise
         update(self._optimizer)
         self._steps += 1
-        header = Ran(self._now_s() - start_s)
-        return encode(header, gradients(inputs, division.up) | loss, self._precision, exact=loss)
+        header = Ran(self._now_s() - start_s, stepped=True)
+        tensors = gradients(inputs, division.up) | loss
+        return encode(header, tensors, self._precision, {*division.exact, *loss})
 
-    def fetch(self, start: int) -> Message:
-        """Some of the tail's tensors, from position `start` on."""
-        remaining, part, size_bytes = list(self._tail_state().items())[start:], {}, 0
-        for key, tensor in remaining:
-            if size_bytes < _FETCH_BYTES:
-                part[key], size_bytes = tensor, size_bytes + tensor.nbytes
-        if len(part) == len(remaining):
-            self._steps_fetched = self._steps
-        return encode(Fetched(len(remaining) - len(part), self._changed_attributes()), part)
+    def fetch(self, request: Fetch) -> Message:
+        """The next part of the tail, or of its optimizer's state."""
+        if request.optimizer:
+            state = optimizer_state.flatten(self._optimizer, self._model, self._tail)
+        else:
+            state = self._tail_state()
+        remaining = dict(list(state.items())[request.start :])
+        part = next(in_parts(remaining, _FETCH_BYTES))
+        header = Fetched(len(remaining) - len(part), self._steps, self._changed_attributes())
+        return encode(header, part)
 
-    def save(self, folder: Path, *, even_if_fetched: bool) -> Path | None:
-        """Write the tail, if it was trained, under the model's own keys."""
-        if not self._keep or self._steps == (0 if even_if_fetched else self._steps_fetched):
+    def load(self, request: Load, tensors: Named) -> None:
+        """Take on part of the state of the client's optimizer."""
+        if self._optimizer:
+            if request.first:
+                self._optimizer.state.clear()
+            put_state(self._optimizer, optimizer_state.unflatten(tensors, self._model))
+
+    def save(self, folder: Path, fetched_steps: int) -> Path | None:
+        """Write the tail under the model's own keys, if it has had more than `fetched_steps`."""
+        if not self._keep or self._steps == fetched_steps:
             return None
-        state = self._model.state_dict(keep_vars=True).items()
-        tensors = {
-            k: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for k, t in state
-            if t in self._tail
-        }
+        original = self._original.state_dict()
+        tensors = {}
+        for key, tensor in self._model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, torch.Tensor) or tensor not in self._tail:
+                continue
+            # safetensors holds no sparse tensors. The client still has those that did not change.
+            if tensor.layout != torch.strided and _same_sparse(tensor, original[key]):
+                continue
+            dense = tensor.detach().to_dense()
+            tensors[key] = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
         make_folder(folder)
         write_atomically(
             folder / self._name, safetensors.torch.save(tensors, {"steps": str(self._steps)})
@@ -178,20 +215,8 @@ class Session:
         return {key: t for key, t in named_tensors(self._model).items() if t in self._tail}
 
 
-def _copy_of(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
-    """`deepcopy`, which on its own refuses pruned weights and drops hooks on parameters."""
-    for module in model.modules():
-        computed = (v for v in vars(module).values() if torch.is_tensor(v) and not v.is_leaf)
-        copies |= {id(tensor): tensor.detach() for tensor in computed}
-    twin, shared = copy.deepcopy(model, copies), set(map(id, model.parameters()))
-    for original, own in zip(model.parameters(), twin.parameters(), strict=True):
-        if own is not original:
-            for hook in (original._backward_hooks or {}).values():
-                own.register_hook(hook)
-            for hook in (original._post_accumulate_grad_hooks or {}).values():
-                own.register_post_accumulate_grad_hook(hook)
-    for module in twin.modules():
-        # cuDNN wants an RNN's weights in one block, which copying takes apart.
-        if isinstance(module, torch.nn.RNNBase) and id(next(module.parameters())) not in shared:
-            module.flatten_parameters()
-    return twin
+def _same_sparse(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    difference = one.detach().to_sparse().float() - other.to_sparse().float()
+    return not difference.coalesce().values().any()

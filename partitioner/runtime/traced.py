@@ -7,9 +7,10 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
-from partitioner.runtime import agreement
+from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.protocol import Updates, Weights
 from partitioner.tracing.attributes import LATE_SWITCH
+from partitioner.tracing.optimizers import make_optimizer, refuse_hooks
 from partitioner.tracing.program import Program
 from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.workloads.stepping import enter_mode, trace_step
@@ -22,7 +23,6 @@ class TracedMode(NamedTuple):
     program: Program
     flags: list[bool]
     settings: list[dict[str, str]]
-    loss_sample: list[float]
 
 
 class TracedWorkload:
@@ -58,12 +58,20 @@ class TracedWorkload:
             if LATE_SWITCH in note:
                 raise PartitionerError(f"{note} Two machines cannot follow that.")
         settings = agreement.node_settings(program, flags)
-        sample = agreement.sample_loss(program) if mode == "training" else []
-        return TracedMode(program, list(flags.values()), settings, sample)
+        return TracedMode(program, list(flags.values()), settings)
 
     def updates(self) -> Updates:
         """How the workload's optimizer, as it now is, treats each parameter."""
         return agreement.updates(self.work.optimizer, self.work.model)
+
+    def state_checksums(self) -> dict[str, int]:
+        """Those of the state that the workload's optimizer starts with. Hooks on it are refused."""
+        optimizer = self.work.optimizer
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            optimizer = make_optimizer(optimizer, self.work.model.parameters())
+        if optimizer:
+            refuse_hooks(optimizer)
+        return optimizer_state.checksums(optimizer, self.work.model)
 
     @cached_property
     def weights(self) -> Weights:

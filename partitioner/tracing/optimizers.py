@@ -85,6 +85,64 @@ def retarget(optimizer: Optimizer, copies: Mapping[torch.Tensor, torch.Tensor]) 
         optimizer.state[copies[parameter]] = optimizer.state.pop(parameter)
 
 
+def put_state(optimizer: Optimizer, state: Mapping[torch.Tensor, Mapping[str, Any]]) -> None:
+    """Give the optimizer copies of the entries in `state` that are for its own parameters."""
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            for name, value in state.get(parameter, {}).items():
+                if isinstance(value, torch.Tensor):
+                    on_host = name == "step" and not counts_on_device
+                    value = value.detach().to("cpu" if on_host else parameter.device, copy=True)
+                optimizer.state[parameter][name] = value
+
+
+def refuse_hooks(optimizer: Optimizer) -> None:
+    """Raise if the optimizer has hooks on its step."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        raise PartitionerError(
+            "The optimizer has a hook on its step, which would see only one machine's parameters. "
+            "Remove it. To change a gradient, call register_hook on the parameter, on both sides."
+        )
+
+
+class OptimizerWatch:
+    """Notices what is done to the user's optimizer while copies of it do the stepping."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._members = self._read_members()
+        self.check()
+        self.settle()
+
+    def check(self) -> None:
+        """Raise if it has changed in a way that the copies cannot follow."""
+        refuse_hooks(self._optimizer)
+        if self._read_members() != self._members:
+            raise PartitionerError(
+                "The optimizer's groups hold other parameters than when the client connected. "
+                "Save state_dict(), then serve and connect again with the change on both sides."
+            )
+
+    def settle(self) -> None:
+        """Take its present state as known."""
+        self._state = self._optimizer.state
+        # Holding the values keeps their ids from being used again.
+        self._values = [value for entries in self._state.values() for value in entries.values()]
+        self._versions = self._read_versions()
+
+    def has_new_state(self) -> bool:
+        """Whether state was loaded, cleared or written to since `settle`."""
+        return self._optimizer.state is not self._state or self._read_versions() != self._versions
+
+    def _read_members(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self._optimizer.param_groups]
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        values = (value for entries in self._optimizer.state.values() for value in entries.values())
+        return [(id(value), getattr(value, "_version", 0)) for value in values]
+
+
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide what a step does to a group, as JSON would hold them."""
     values = {k: v for k, v in group.items() if k not in _NOT_SETTINGS and v is not None}

@@ -1,7 +1,7 @@
 """Messages as safetensors: plain bytes, from which nothing can be unpickled or run."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -51,6 +51,23 @@ def decode(
     for name, dtype, scale in widening:
         tensors[name] = tensors[name].to(dtype).mul_(scale)
     return header, tensors
+
+
+def in_parts(
+    tensors: Mapping[str, torch.Tensor], most_bytes: int
+) -> Iterator[dict[str, torch.Tensor]]:
+    """At least one part. Each holds up to `most_bytes`, or else one larger tensor."""
+    part: dict[str, torch.Tensor] = {}
+    part_bytes = 0
+    for name, tensor in tensors.items():
+        size_bytes = tensor.numel() * tensor.element_size()
+        if part and part_bytes + size_bytes > most_bytes:
+            yield part
+            part = {}
+            part_bytes = 0
+        part[name] = tensor
+        part_bytes += size_bytes
+    yield part
 
 
 def _json(value: object) -> str:

@@ -19,11 +19,9 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.runtime import server as server_module
 from partitioner.runtime.agreement import check_weights, fingerprint
 from partitioner.runtime.connection import NoAnswer
 from partitioner.runtime.pacing import PacedLink
-from partitioner.runtime.protocol import Run
 from partitioner.runtime.session import Session
 from partitioner.tracing.templates import tensors_in
 from partitioner.wire.codec import decode, encode
@@ -222,37 +220,39 @@ def test_bad_messages_are_refused_and_others_are_still_served():
         pt.Server(small(), max_message="20kB") as server,
         pt.connect(server.address, work, at="0", mode="inference") as remote,
     ):
-        run, good = Run(remote._client._opened.session, "inference", 4), torch.zeros(4, 8)
+        client, good = remote._client, torch.zeros(4, 8)
+
+        def run(tensors, mode="inference", **fields):
+            return lambda: encode(replace(client._request(mode), **fields), tensors)
+
         refusals = [
-            (encode(run, {"1": torch.zeros(4, 9)}), "0 arrived as 4x9 float32, and must be 4x8"),
-            (encode(run, {"1": good.double()}), "arrived as 4x8 float64"),
-            (encode(run, {"1": good, "9": good}), "exactly these tensors"),
-            (encode(Run(run.session, "inference", 10**9), {"1": good}), "outside the limits"),
-            (encode(Run(run.session, "training", 4), {"1": good}), "connected for inference"),
-            (encode(Run("guess", "inference", 4), {"1": good}), "no longer knows this client"),
+            (run({"1": torch.zeros(4, 9)}), "0 arrived as 4x9 float32, and must be 4x8"),
+            (run({"1": good.double()}), "arrived as 4x8 float64"),
+            (run({"1": good, "9": good}), "exactly these tensors"),
+            (run({"1": good}, batch_size=10**9), "outside the limits"),
+            (run({"1": good}, "training"), "connected for inference"),
+            (run({"1": good}, session="guess"), "no longer knows this client"),
+            (run({"1": good}, sequence=1), "out of order"),
             ([pickle.dumps(good)], "damaged"),
-            (encode(run, {"1": good})[:1], "damaged"),
+            (run({"1": good})()[:1], "damaged"),
             ([bytes(30_000)], "larger than max"),
             ([bytes(3_000_000)], "larger than max"),
         ]
         for message, reason in refusals:
             with pytest.raises(pt.PartitionerError, match=reason):
-                remote._client._line.call("Run", message)
+                client._line.call("Run", message() if callable(message) else message)
             assert_close(remote(*work.args), small().model.eval()(*work.args))
         with pytest.raises(pt.PartitionerError, match=r"over the server's limit of 20\.0 kB"):
             remote(torch.zeros(1000, 6))
 
 
-def test_too_many_clients_are_refused_until_one_leaves_or_idles(monkeypatch):
+def test_too_many_clients_are_refused_until_one_leaves():
     with pt.Server(small(), max_clients=1) as server:
-        with pt.connect(server.address, small(), at="0") as first:
-            with pytest.raises(pt.PartitionerError, match="limit of 1 clients"):
-                pt.connect(server.address, small(), at="0")
-            first.step(*small().args, labels=small().labels)
-            monkeypatch.setattr(server_module, "IDLE_S", 0)
-            with pt.connect(server.address, small(), at="0"):
-                assert len(server.saved) == 1
-        monkeypatch.undo()
+        with (
+            pt.connect(server.address, small(), at="0"),
+            pytest.raises(pt.PartitionerError, match="limit of 1 clients"),
+        ):
+            pt.connect(server.address, small(), at="0")
         pt.connect(server.address, small(), at="0").close()
 
 
