@@ -1,5 +1,7 @@
-"""The formats in which floating-point tensors can cross."""
+"""The formats in which floating-point tensors can cross, and what they then take."""
 
+import math
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 from partitioner.core.errors import PartitionerError
@@ -10,6 +12,12 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 _FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 _WIRE_BYTES = {"fp16": 2, "int8": 1}
+# A group of values has a float32 scale and, in int8, a byte that stands for 0.
+_GROUP_BYTES = {"fp16": 4, "int8": 5}
+# Shorter rows are joined into one group, so that scales stay a small part of a message.
+_SHORTEST_GROUP = 32
+# About what narrowing a tensor adds to the header of a message.
+_HEADER_BYTES = 256
 
 
 def parse_precision(name: str) -> Precision:
@@ -20,16 +28,41 @@ def parse_precision(name: str) -> Precision:
     raise PartitionerError(f"The precision {name!r} is unknown. Use fp32, fp16 or int8.")
 
 
-def narrowing(dtype: str, precision: Precision) -> int:
-    """How many times smaller `dtype` gets at `precision`. `fp32` sends every tensor as it is."""
-    width = _FLOAT_BYTES.get(dtype, 1)
-    return max(1, width // _WIRE_BYTES.get(precision, width))
+def group_length(shape: Sequence[int]) -> int:
+    """How many neighbouring values share one scale.
+
+    That is a channel of one image, which has four axes or more. Otherwise it is the last axis,
+    which is one token of a sequence, or one sample.
+    """
+    first_axis = 2 if len(shape) >= 4 else max(len(shape) - 1, 0)
+    while first_axis > 0 and math.prod(shape[first_axis:]) < _SHORTEST_GROUP:
+        first_axis -= 1
+    return math.prod(shape[first_axis:])
+
+
+def is_narrowed(shape: Sequence[int], dtype: str, precision: Precision) -> bool:
+    """Whether such a tensor gets smaller at `precision`. `fp32` sends every tensor as it is."""
+    return _narrowed_bytes(math.prod(shape), group_length(shape), dtype, precision) is not None
 
 
 def wire_bytes(tensor: Tensor, precision: Precision) -> int:
-    """What `tensor`, or its gradient, takes on the link.
+    """What `tensor`, or its gradient, takes on the link, with its scales.
 
-    Labels are never narrowed. An imported tensor has no dtype, and counts as float32.
+    Labels are never narrowed. Nor are results, but only the graph knows which those are. An
+    imported tensor has no dtype or shape, and counts as one group of float32.
     """
-    factor = 1 if tensor.is_label else narrowing(tensor.dtype or "float32", precision)
-    return -(-tensor.size_bytes // factor)
+    dtype = tensor.dtype or "float32"
+    if tensor.is_label or dtype not in _FLOAT_BYTES:
+        return tensor.size_bytes
+    count = tensor.size_bytes // _FLOAT_BYTES[dtype]
+    length = count if tensor.shape is None else group_length(tensor.shape)
+    return _narrowed_bytes(count, length, dtype, precision) or tensor.size_bytes
+
+
+def _narrowed_bytes(count: int, length: int, dtype: str, precision: Precision) -> int | None:
+    """For `count` values in groups of `length`. None if nothing would be gained."""
+    if precision == "fp32" or dtype not in _FLOAT_BYTES or not count or not length:
+        return None
+    groups = math.ceil(count / length)
+    size_bytes = count * _WIRE_BYTES[precision] + groups * _GROUP_BYTES[precision]
+    return size_bytes if size_bytes + _HEADER_BYTES < count * _FLOAT_BYTES[dtype] else None

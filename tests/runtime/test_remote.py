@@ -143,13 +143,13 @@ def test_precisions_keep_their_accuracy_at_any_scale(precision, tolerance, scale
     assert_close(found, given, rtol=0, atol=0)
     width = {"fp32": 4, "fp16": 2, "int8": 1}[precision]
     assert size_bytes(encode(None, {"x": x}, precision)) == pytest.approx(
-        width * x.numel(), abs=300
+        width * x.numel(), abs=900
     )
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_narrow_training_stays_near(precision):
-    steps = list(batches(5))
+    steps = [(x.repeat(8, 1), y.repeat(8)) for x, y in batches(5)]
     with (
         pt.Server(small()) as server,
         pt.connect(server.address, small(), at="2", precision=precision) as remote,

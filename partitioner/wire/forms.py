@@ -1,0 +1,105 @@
+"""Tensors that cross as several plain ones: narrowed, quantized and sparse tensors.
+
+`take_apart` gives a form, which goes in the header of the message, and the parts. The form's `join`
+makes the tensor again.
+"""
+
+from typing import Literal
+
+import msgspec
+import torch
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.graph import Count
+from partitioner.core.precision import Precision, is_narrowed
+from partitioner.core.units import format_dtype
+from partitioner.wire.narrowing import narrow, widen
+
+Parts = dict[str, torch.Tensor]
+
+
+class Narrowed(msgspec.Struct, tag=True, array_like=True):
+    shape: tuple[Count, ...]
+    dtype: Literal["float64", "float32", "float16", "bfloat16"]
+
+    def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
+        if "exact_at" in parts:
+            # Checked here, because an index that is out of range ends a CUDA context for good.
+            rows = parts["exact_at"]
+            if rows.min() < 0 or rows.max() >= len(parts["values"]):
+                raise ValueError("a row is out of range")
+        there = {name: part.to(device) for name, part in parts.items()}
+        return widen(there, getattr(torch, self.dtype)).view(self.shape).detach()
+
+
+class Quantized(msgspec.Struct, tag=True, array_like=True):
+    scale: float
+    zero_point: int
+
+    def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
+        values = parts["values"].to(device)
+        return torch._make_per_tensor_quantized_tensor(values, self.scale, self.zero_point)
+
+
+class Sparse(msgspec.Struct, tag=True, array_like=True):
+    shape: tuple[Count, ...]
+    layout: Literal["sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"]
+
+    def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
+        # torch trusts the indices of a sparse tensor, unless it is asked to check them.
+        if self.layout == "sparse_coo":
+            tensor = torch.sparse_coo_tensor(
+                parts["indices"], parts["values"], self.shape, check_invariants=True
+            ).coalesce()
+        else:
+            tensor = torch.sparse_compressed_tensor(
+                parts["starts"],
+                parts["indices"],
+                parts["values"],
+                self.shape,
+                layout=getattr(torch, self.layout),
+                check_invariants=True,
+            )
+        return tensor.to(device)
+
+
+Form = Narrowed | Quantized | Sparse
+
+
+def take_apart(tensor: torch.Tensor, precision: Precision) -> tuple[Form, Parts] | None:
+    """None for a tensor that crosses as it is."""
+    if tensor.is_quantized:
+        return _take_quantized_apart(tensor)
+    if tensor.layout != torch.strided:
+        return _take_sparse_apart(tensor)
+    if precision == "fp32":
+        return None
+    dtype = format_dtype(tensor.dtype)
+    if is_narrowed(tensor.shape, dtype, precision) and (parts := narrow(tensor, precision)):
+        return Narrowed(tuple(tensor.shape), dtype), parts  # type: ignore[arg-type]
+    return None
+
+
+def _take_quantized_apart(tensor: torch.Tensor) -> tuple[Form, Parts]:
+    whole_bytes = tensor.dtype in (torch.quint8, torch.qint8, torch.qint32)
+    if tensor.qscheme() != torch.per_tensor_affine or not whole_bytes:
+        raise PartitionerError(
+            "A tensor that is quantized by channel, or to under 8 bits, cannot cross. "
+            "Cut elsewhere."
+        )
+    return Quantized(tensor.q_scale(), tensor.q_zero_point()), {"values": tensor.int_repr()}
+
+
+def _take_sparse_apart(tensor: torch.Tensor) -> tuple[Form, Parts]:
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor.coalesce()
+        parts = {"indices": tensor.indices()}
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = {"starts": tensor.crow_indices(), "indices": tensor.col_indices()}
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = {"starts": tensor.ccol_indices(), "indices": tensor.row_indices()}
+    else:
+        raise PartitionerError(f"A tensor of layout {tensor.layout} cannot cross. Cut elsewhere.")
+    layout = str(tensor.layout).removeprefix("torch.")
+    form = Sparse(tuple(tensor.shape), layout)  # type: ignore[arg-type]
+    return form, parts | {"values": tensor.values()}
