@@ -42,27 +42,30 @@ def group_length(shape: Sequence[int]) -> int:
 
 def is_narrowed(shape: Sequence[int], dtype: str, precision: Precision) -> bool:
     """Whether such a tensor gets smaller at `precision`. `fp32` sends every tensor as it is."""
-    return _narrowed_bytes(math.prod(shape), group_length(shape), dtype, precision) is not None
+    count = math.prod(shape)
+    return _narrowed_bytes(count, shape, dtype, precision) is not None
 
 
 def wire_bytes(tensor: Tensor, precision: Precision) -> int:
     """What `tensor`, or its gradient, takes on the link, with its scales.
 
     Labels are never narrowed. Nor are results, but only the graph knows which those are. An
-    imported tensor has no dtype or shape, and counts as one group of float32.
+    imported tensor has no dtype or shape, and counts as float32 with no scales.
     """
     dtype = tensor.dtype or "float32"
     if tensor.is_label or dtype not in _FLOAT_BYTES:
         return tensor.size_bytes
     count = tensor.size_bytes // _FLOAT_BYTES[dtype]
-    length = count if tensor.shape is None else group_length(tensor.shape)
-    return _narrowed_bytes(count, length, dtype, precision) or tensor.size_bytes
+    return _narrowed_bytes(count, tensor.shape, dtype, precision) or tensor.size_bytes
 
 
-def _narrowed_bytes(count: int, length: int, dtype: str, precision: Precision) -> int | None:
-    """For `count` values in groups of `length`. None if nothing would be gained."""
-    if precision == "fp32" or dtype not in _FLOAT_BYTES or not count or not length:
+def _narrowed_bytes(
+    count: int, shape: Sequence[int] | None, dtype: str, precision: Precision
+) -> int | None:
+    """For `count` values, grouped as in `shape`. None if nothing would be gained."""
+    if precision == "fp32" or dtype not in _FLOAT_BYTES:
         return None
-    groups = math.ceil(count / length)
-    size_bytes = count * _WIRE_BYTES[precision] + groups * _GROUP_BYTES[precision]
+    size_bytes = count * _WIRE_BYTES[precision]
+    if shape is not None and (length := group_length(shape)):
+        size_bytes += math.ceil(count / length) * _GROUP_BYTES[precision]
     return size_bytes if size_bytes + _HEADER_BYTES < count * _FLOAT_BYTES[dtype] else None

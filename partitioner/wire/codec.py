@@ -24,7 +24,7 @@ def encode(
     exact: Collection[str] = (),
 ) -> Message:
     """One message. Floating-point tensors are narrowed to `precision`, unless named in `exact`."""
-    sent = {}
+    sent: dict[str, torch.Tensor] = {}
     forms = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach()
