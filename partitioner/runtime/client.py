@@ -13,7 +13,6 @@ from partitioner.core.plan import Plan
 from partitioner.core.precision import parse_precision
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes
-from partitioner.profiling.clocks import clock_for
 from partitioner.profiling.machine import settle_allocator
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.calls import Call, Exchange
@@ -32,7 +31,6 @@ from partitioner.runtime.protocol import (
     Load,
     Open,
     Opened,
-    Ran,
     Run,
     Updates,
     with_tuples,
@@ -73,7 +71,6 @@ class Client:
         self._precision = parse_precision(precision)
         self._keep = keep
         settle_allocator()
-        self._now_s = clock_for(traced.device).now_s
         self._key = secrets.token_urlsafe(24)
         self._closed = False
         self._sequence = 0
@@ -112,20 +109,22 @@ class Client:
         """The model's output in eval mode."""
         self._traced.in_mode("inference")
         batch = (args, kwargs)
-        if not self._is_retry("inference", batch):
+        call = self._broken_off("inference", batch)
+        if call is None:
             if self._watch:
                 self._watch.check(training=False)
             if self._steps > self._fetched_steps and not self._divisions["inference"].remote.nodes:
                 self.fetch()
-            self._begin("inference", self._infer(args, kwargs), batch)
-        return self._claim("inference", batch)
+            call = self._new_call("inference", self._infer(args, kwargs), batch)
+        return self._claim(call, batch)
 
     def step(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> float:
         """Train on one batch, or complete the step on it that was broken off. Returns the loss."""
         if "training" not in self._divisions:
             raise PartitionerError("This client connected for inference. Pass mode='training'.")
         batch = (args, kwargs, labels)
-        if not self._is_retry("training", batch):
+        call = self._broken_off("training", batch)
+        if call is None:
             if self._watch:
                 self._watch.check(training=True)
             if lr and len({settings.get("lr") for settings in self._updates.values()}) > 1:
@@ -134,8 +133,8 @@ class Client:
                     "an optimizer instance to connect, and change its groups, as a scheduler does."
                 )
             self._follow_optimizer()
-            self._begin("training", self._train(args, kwargs, labels, lr), batch)
-        return float(self._claim("training", batch))
+            call = self._new_call("training", self._train(args, kwargs, labels, lr), batch)
+        return float(self._claim(call, batch))
 
     def fetch(self) -> None:
         """Copy this client's tail from the server into the model."""
@@ -274,93 +273,52 @@ class Client:
         watch.settle()
         self._state_is_sent = True
 
-    def _is_retry(self, mode: Mode, batch: Any) -> bool:
-        """Whether a call on `batch` was broken off. If not, any other such call is completed."""
+    def _broken_off(self, mode: Mode, batch: Any) -> Call | None:
+        """The call on `batch` that was broken off. If there is none, any other is completed."""
         call = self._calls.get(mode)
-        if call is None or not call.is_for(batch):
-            self._finish_calls()
-            self._calls.pop(mode, None)
-            return False
-        if call.failed:
-            del self._calls[mode]
-            if call.server_stepped:
-                raise PartitionerError(
-                    "The server has trained on this batch, and the head failed before it could. "
-                    "Another try would train the tail on it twice, so go on with the next batch."
-                )
-        return not call.failed
+        is_retry = call is not None and call.is_for(batch)
+        if call and is_retry and not call.failed:
+            return call
+        self._finish_calls()
+        self._calls.pop(mode, None)
+        if call and is_retry and call.server_stepped:
+            raise PartitionerError(
+                "The server has trained on this batch, and the head failed before it could. "
+                "Another try would train the tail on it twice, so go on with the next batch."
+            )
+        return None
 
-    def _begin(self, mode: Mode, exchange: Exchange, batch: Any) -> None:
-        call = Call(exchange)
+    def _new_call(self, mode: Mode, exchange: Exchange, batch: Any) -> Call:
+        call = Call(mode, exchange, self._pack, self._send_run, self._traced.device)
         if self._divisions[mode].head.overwritten:
             call.remember(batch)
-        self._calls[mode] = call
+        return call
 
-    def _claim(self, mode: Mode, batch: Any) -> Any:
-        """Run the mode's call to its end, and give its result."""
-        call = self._calls[mode]
+    def _claim(self, call: Call, batch: Any) -> Any:
+        """Run the call to its end, and give its result. If that fails, keep it for a retry."""
         try:
-            self._finish(mode, call)
+            self._calls[call.mode] = call
+            call.finish()
+            self.device_s = call.device_s
+            self.server_s = call.server_s
         except BaseException:
-            if len(call.batches) < 2:
-                call.remember(batch)
+            call.remember(batch)
             raise
-        del self._calls[mode]
+        del self._calls[call.mode]
         return call.result
 
     def _finish_calls(self) -> None:
-        for mode, call in self._calls.items():
-            self._finish(mode, call)
+        for call in self._calls.values():
+            call.finish()
 
-    def _finish(self, mode: Mode, call: Call) -> None:
-        """Go on from where the call stopped. If an answer fails to come, it can go on later."""
-        self.device_s = 0.0
-        self.server_s = 0.0
-        with HeldInterrupts() as interrupts, torch.set_grad_enabled(mode == "training"):
-            while not call.finished and not call.failed:
-                reply = None
-                if call.message is not None:
-                    reply = self._await_reply(call, call.message, interrupts)
-                try:
-                    self._advance(call, reply)
-                except BaseException:
-                    call.failed = True
-                    raise
-
-    def _await_reply(
-        self, call: Call, message: Message, interrupts: HeldInterrupts
-    ) -> tuple[Ran, Named]:
-        try:
-            reply = interrupts.waiting(self._send_run, message)
-        except PartitionerError as error:
-            call.failed = not isinstance(error, NoAnswer)
-            raise
-        header, tensors = decode(reply, Ran, self._traced.device)
-        self.server_s += header.compute_s
-        if header.stepped:
-            call.server_stepped = True
-            self._steps += 1
-        return header, tensors
-
-    def _advance(self, call: Call, reply: Any) -> None:
-        """Compute up to the call's next request, or to its end."""
-        call.message = None
-        start_s = self._now_s()
-        try:
-            request, tensors = call.exchange.send(reply)
-        except StopIteration as end:
-            call.result = end.value
-            call.finished = True
-            return
-        finally:
-            self.device_s += self._now_s() - start_s
+    def _pack(self, request: Run, tensors: Named) -> Message:
         message = encode(request, tensors, self._precision, self._divisions[request.mode].exact)
         if size_bytes(message) > (limit := self._opened.max_message_bytes):
             raise PartitionerError(
                 f"This step would send {format_bytes(size_bytes(message))}, over the server's "
                 f"limit of {format_bytes(limit)}. Use a smaller batch, or raise --max-message."
             )
-        call.message = message
+        return message
 
     def _run_head(
         self, division: Division, args: Any, kwargs: Any, labels: Any
@@ -422,6 +380,8 @@ class Client:
             if division.remote.nodes:
                 request = self._request("training", backward=True)
                 _, returned = yield request, gradients(arrived, division.down)
+        if division.remote.nodes:
+            self._steps += 1
         backward([*kept, *((made[division.up[name]], g) for name, g in returned.items())])
         update(self._optimizer)
         self._groups = groups

@@ -1,5 +1,7 @@
 """Holding Ctrl-C back until a call can be taken up again."""
 
+# `signal` wraps these functions in a search for enum members, which would slow every call.
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable
@@ -24,15 +26,15 @@ class HeldInterrupts:
     def __enter__(self) -> "HeldInterrupts":
         # Python runs signal handlers on the main thread only.
         if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
+            handler = _signal.getsignal(signal.SIGINT)
             if callable(handler):
                 self._handler = handler
-                signal.signal(signal.SIGINT, self._on_signal)
+                _signal.signal(signal.SIGINT, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._handler:
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(signal.SIGINT, self._handler)
             self._deliver()
 
     def waiting(self, function: Callable[..., T], *args: Any) -> T:
