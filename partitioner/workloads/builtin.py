@@ -56,8 +56,7 @@ def _mlp_resnet() -> Workload:
     def targets(x: Tensor) -> Tensor:
         return torch.randn(*x.shape[:-1], 1460, dtype=x.dtype)
 
-    # DataParallel moves its module to a lone GPU, and a workload starts on the CPU.
-    model = nn.DataParallel(networks.MlpResNet()).cpu()
+    model = networks.PlainDataParallel(networks.MlpResNet())
     return Workload(model, (torch.randn(1, 5000),), {}, targets, F.mse_loss)
 
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,7 @@ def workload(
 
     Everything is built from a fixed seed, so two machines get the same weights and inputs.
     """
-    with Sandbox():
-        torch.manual_seed(SEED)
+    with _seeded():
         found = _find(model)
         if weights is not None:
             load_weights(found.model, weights)
@@ -72,6 +72,22 @@ def workload(
             optimizer=import_object(optimizer) if optimizer and ":" in optimizer else optimizer,
             name=found.name or _name(model),
         )
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Seed every device's generator for the length of the block, without starting CUDA."""
+    with Sandbox() as sandbox:
+        if torch.cuda.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                sandbox.remember_random_state(torch.device("cuda", index))
+        else:
+            # CUDA has no state yet, and will start from the last seed that it was given.
+            sandbox.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+        if torch.backends.mps.is_available():
+            sandbox.remember_random_state(torch.device("mps"))
+        torch.manual_seed(SEED)
+        yield
 
 
 def _name(model: str) -> str:

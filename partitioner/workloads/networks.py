@@ -91,6 +91,18 @@ class MlpResNet(nn.Module):
         return x
 
 
+class PlainDataParallel(nn.DataParallel[nn.Module]):
+    """The wrapper as it is on a machine with no GPU: it calls its module wherever that is.
+
+    Given a GPU, torch's own starts CUDA when it is made, and then refuses to run on the CPU.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.module = module
+        self.device_ids = []
+
+
 class MaskedRelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
