@@ -23,13 +23,14 @@ from partitioner.profiling.packing import measure_wire
 from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Rig
 from partitioner.profiling.timing import Measurement, Schedule, Timer
-from partitioner.tracing.inputs import batch_size_of, moved
+from partitioner.tracing.inputs import batch_size_of
 from partitioner.tracing.optimizers import describe_optimizer, make_optimizer
+from partitioner.tracing.out_of_memory import is_out_of_memory
 from partitioner.tracing.program import Program
-from partitioner.tracing.running import is_out_of_memory
 from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.tracing.stages import Runner
 from partitioner.tracing.templates import Scope, tensors_in
+from partitioner.workloads.placing import place
 from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
 from partitioner.workloads.workload import Workload, as_workload
 
@@ -130,7 +131,7 @@ class _Profiler:
         work, nodes = self._work, range(count)
         recording = program.recording
         given = recording.example.match(work.args, work.kwargs)
-        inputs = moved(given | recording.match_labels(work.labels), self._device)
+        inputs = given | recording.match_labels(work.labels)
         shapes = {slot: tuple(tensor.shape) for slot, tensor in inputs.items()}
         optimizer = None
         if self._mode == "training":
@@ -144,8 +145,12 @@ class _Profiler:
             # The same arithmetic, but the weights cannot drift to values that compute differently.
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] and group["lr"] * 0
-        rig = Rig(program, nodes, {s: t.detach() for s, t in inputs.items()}, shapes, optimizer)
-        return Timer(rig, shapes, self._device, self._clock, schedule, self._progress).measure()
+
+        def measure(placed: dict[int, torch.Tensor]) -> Measurement:
+            rig = Rig(program, nodes, {s: t.detach() for s, t in placed.items()}, shapes, optimizer)
+            return Timer(rig, shapes, self._device, self._clock, schedule, self._progress).measure()
+
+        return place(inputs, self._device, measure)
 
     def _measure_what_fits(self, program: Program) -> Measurement:
         """Find the longest head that the accelerator has room for, by bisection."""

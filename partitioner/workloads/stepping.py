@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from partitioner.core.profile import Mode
-from partitioner.tracing.inputs import moved
 from partitioner.tracing.modes import switch
 from partitioner.tracing.program import Program
 from partitioner.tracing.running import as_loss, record
 from partitioner.tracing.sandbox import Sandbox
+from partitioner.workloads.placing import place
 from partitioner.workloads.workload import Workload
 
 
@@ -44,9 +45,20 @@ def trace_step(
 ) -> Program:
     """The model is in that mode and on `device`. In training the step ends in the loss."""
     training = mode == "training"
-    args, kwargs, labels = moved((work.args, work.kwargs, work.labels), device)
-    loss = as_loss(work.loss, labels) if training else None
-    recording = record(
-        work.model, args, kwargs, sandbox, loss=loss, until=until, no_grad=not training, now_s=now_s
-    )
-    return Program(recording)
+
+    def trace(example: Any) -> Program:
+        args, kwargs, labels = example
+        loss = as_loss(work.loss, labels) if training else None
+        recording = record(
+            work.model,
+            args,
+            kwargs,
+            sandbox,
+            loss=loss,
+            until=until,
+            no_grad=not training,
+            now_s=now_s,
+        )
+        return Program(recording)
+
+    return place((work.args, work.kwargs, work.labels), device, trace)
