@@ -17,13 +17,20 @@ _DOUBT = 2.0
 _PROBE_SHARE = 0.75
 
 
-def without_probes(phases_s: Floats, plain_s: Sequence[float], step_spread: float) -> Floats:
+def without_probes(
+    phases_s: Floats, plain_s: Sequence[float], step_spread: float, *, runs_ahead: bool
+) -> Floats:
     """Each phase's node times, less what timing them added to a plain step.
 
     That is the same for every node of a phase, and is less than the cheapest nodes take. It
     matters only where nodes take microseconds.
+
+    Where the host `runs_ahead` of an accelerator, the cheapest nodes are no such bound: their
+    probes ran while the accelerator was busy, and the delay shows later, when it has to wait for
+    the host. There the bound is the median node.
     """
-    floors_s = [np.percentile(row[row > 0], 5) if row.any() else 0.0 for row in phases_s]
+    percentile = 50 if runs_ahead else 5
+    floors_s = [np.percentile(row[row > 0], percentile) if row.any() else 0.0 for row in phases_s]
     most_s = _PROBE_SHARE * np.minimum(phases_s, np.array(floors_s)[:, None])
     excess_s = -_believed_change_s(float(phases_s.sum()), plain_s, step_spread)
     result_s: Floats = phases_s - most_s * np.clip(excess_s / (most_s.sum() or 1.0), 0, 1)

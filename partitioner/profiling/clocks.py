@@ -10,6 +10,9 @@ import torch
 class Clock:
     """The host's clock. With `synchronize`, every mark first waits for the accelerator."""
 
+    # Whether the host goes on while a mark waits its turn on the accelerator.
+    runs_ahead = False
+
     def __init__(
         self,
         name: str,
@@ -39,20 +42,25 @@ class EventClock(Clock):
     Waiting after each layer would stop the host from running ahead, and change what is measured.
     """
 
+    runs_ahead = True
+
     def __init__(
         self,
         name: str,
         synchronize: Callable[[], None],
         make_event: Callable[[], Any],
+        queue: Any,
         now_s: Callable[[], float] = time.perf_counter,
     ) -> None:
         super().__init__(name, synchronize, now_s)
         self._make_event = make_event
+        # An event that must look up the queue for itself takes three times as long to record.
+        self._queue = queue
         self._spare: list[Any] = []
 
     def mark(self) -> Any:
         event = self._spare.pop() if self._spare else self._make_event()
-        event.record()
+        event.record(self._queue)
         return event
 
     def read(self, marks: list[Any]) -> list[float]:
@@ -68,6 +76,7 @@ def clock_for(device: torch.device) -> Clock:
             "CUDA events, synchronized once a step",
             lambda: torch.cuda.synchronize(device),
             lambda: torch.cuda.Event(enable_timing=True),
+            torch.cuda.current_stream(device),
         )
     if device.type == "mps":
         return Clock("the host's clock, synchronized at each node", torch.mps.synchronize)

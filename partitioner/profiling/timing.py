@@ -21,6 +21,8 @@ from partitioner.tracing.stages import Runner, Shapes, Tensors
 # A half is timed at least twice after one run to warm it, and more often while that is cheap.
 _FEWEST_HALF_RUNS, _MOST_HALF_RUNS, _HALF_RUNS_SHARE = 2, 9, 0.15
 _SAMPLES_PER_PLAIN_STEP = 4
+# Nobody notices this long a wait. Steps shorter than it are also the noisiest, and get more runs.
+_CHEAP_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,14 @@ class Timer:
             self._progress("sampling", f"{len(steps_s) + 1}{goal}")
             samples_s.append(self._probed_step())
             steps_s.append(float(samples_s[-1].sum()))
-            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1:
+            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < _CHEAP_S:
                 plain_s.append(self._plain_step(whole))
         self._progress("timing halves")
         spread, plain_step_s = sampling.spread(steps_s), float(np.median(plain_s))
         phases_s = sampling.typical(np.array(samples_s))
-        phases_s = calibration.without_probes(phases_s, plain_s, spread)
+        phases_s = calibration.without_probes(
+            phases_s, plain_s, spread, runs_ahead=self._clock.runs_ahead
+        )
         node_s = phases_s.sum(axis=0)
         # The more that sampling was given, the more the halves are.
         for _ in range(min(3, len(steps_s) // sampling.USUAL_SAMPLES) or len(steps_s) > 1):
@@ -176,7 +180,8 @@ class Timer:
     def _time_alone(self, rig: Rig, step_s: float) -> list[float]:
         rig.step()
         runs_s = [self._plain_step(rig) for _ in range(_FEWEST_HALF_RUNS)]
-        while len(runs_s) < _MOST_HALF_RUNS and sum(runs_s) < _HALF_RUNS_SHARE * step_s:
+        allowed_s = max(_HALF_RUNS_SHARE * step_s, _CHEAP_S)
+        while len(runs_s) < _MOST_HALF_RUNS and sum(runs_s) < allowed_s:
             runs_s.append(self._plain_step(rig))
         return runs_s
 

@@ -42,14 +42,14 @@ class Accelerator(Host):
         accelerator = self
 
         class Event:
-            def record(self):
-                self.at_s = max(accelerator.done_at_s, accelerator.now_s)
+            def record(self, queue):
+                self.at_s = max(queue.done_at_s, queue.now_s)
 
             def elapsed_time(self, later):
                 assert later.at_s <= accelerator.now_s, "read before it was reached"
                 return 1e3 * (later.at_s - self.at_s)
 
-        return EventClock("fake events", self.synchronize, Event, lambda: self.now_s)
+        return EventClock("fake events", self.synchronize, Event, self, lambda: self.now_s)
 
 
 class WaitingAccelerator(Accelerator):
@@ -104,6 +104,36 @@ def measure(machine, *costs, **options):
 def sequence(*first_s, then):
     values = iter(first_s)
     return lambda: next(values, None) or then()
+
+
+def test_the_cost_of_timing_is_taken_out_where_a_queue_hides_it_from_some_nodes(monkeypatch):
+    class Launching(Accelerator):
+        """The host takes 3 s to ask for any work, and 1 s to ask for an event."""
+
+        def work(self, duration_s):
+            self.now_s += 3.0
+            super().work(duration_s)
+
+    def mark(queue_event=EventClock.mark):
+        machine.now_s += 1.0
+        return queue_event(clock)
+
+    machine = Launching()
+    clock = machine.clock()
+    clock.mark = mark
+    monkeypatch.setattr(profiler, "clock_for", lambda _: clock)
+    profile = measure(machine, (30.0,), *[(0.1,)] * 40, mode="inference", repeats=3)
+    assert profile.total_s == pytest.approx(profile.quality.plain_step_s)
+    assert profile.timings[-1].total_s == pytest.approx(3.0, rel=0.1)
+
+
+def test_short_steps_are_timed_more_often_than_long_ones(machine):
+    def count_calls(duration_s):
+        calls = []
+        measure(machine, (lambda: calls.append(1) or duration_s,), (duration_s,), repeats=8)
+        return len(calls)
+
+    assert count_calls(0.001) > count_calls(1.0)
 
 
 def test_the_cost_of_timing_is_taken_out_of_small_nodes(monkeypatch):
