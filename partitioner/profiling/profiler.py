@@ -129,9 +129,7 @@ class _Profiler:
         self, program: Program, sandbox: Sandbox, count: int, schedule: Schedule
     ) -> Measurement:
         work, nodes = self._work, range(count)
-        recording = program.recording
-        given = recording.example.match(work.args, work.kwargs)
-        inputs = given | recording.match_labels(work.labels)
+        inputs = program.recording.inputs
         shapes = {slot: tuple(tensor.shape) for slot, tensor in inputs.items()}
         optimizer = None
         if self._mode == "training":
@@ -147,7 +145,7 @@ class _Profiler:
                 group["lr"] = group["lr"] and group["lr"] * 0
 
         def measure(placed: dict[int, torch.Tensor]) -> Measurement:
-            rig = Rig(program, nodes, {s: t.detach() for s, t in placed.items()}, shapes, optimizer)
+            rig = Rig(program, nodes, placed, shapes, optimizer)
             return Timer(rig, shapes, self._device, self._clock, schedule, self._progress).measure()
 
         return place(inputs, self._device, measure)

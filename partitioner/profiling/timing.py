@@ -199,7 +199,8 @@ class Timer:
     def _advance(self, inputs: Tensors, nodes: range) -> Tensors:
         """What is there to be read after `nodes` have run, as a tail would receive it."""
         program = self._whole.program
-        with torch.no_grad():
+        # A model may differentiate inside its forward pass, but then by an input that asks for it.
+        with torch.set_grad_enabled(any(t.requires_grad for t in self._whole.inputs.values())):
             known = inputs | Runner(program, nodes).run(
                 program.recording.model, inputs, self._shapes
             )

@@ -3,28 +3,23 @@
 import math
 import platform
 import zlib
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from partitioner.core.comparing import difference
 from partitioner.core.errors import PartitionerError, some_of
 from partitioner.core.graph import Graph, without_wrappers
 from partitioner.runtime.protocol import Blueprint, Mark, Open, Updates, Weights
-from partitioner.tracing.layers import plain_attributes
+from partitioner.tracing.cutting import check_stages
+from partitioner.tracing.layers import packed_weights
 from partitioner.tracing.optimizers import group_settings, make_optimizer
-from partitioner.tracing.program import Program
-from partitioner.tracing.sandbox import Sandbox
-from partitioner.tracing.stages import Runner
-from partitioner.tracing.templates import Scope, Submodule, fill, holes
-from partitioner.workloads.workload import Workload
 
 _PARTS, _ROUNDING = 4, 1e-5
-_LOSS_TOLERANCE = 1e-3
 
 
 def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -42,7 +37,10 @@ def fingerprint(model: nn.Module) -> Weights:
     """Enough to catch a mistake. It is no defence against a client that lies."""
     capability = torch.backends.cpu.get_cpu_capability()
     marks = {key: _mark(tensor) for key, tensor in named_state(model).items()}
-    return Weights(f"{platform.machine()} {capability} {torch.__version__}", marks)
+    packed = packed_weights(model).items()
+    marks |= {without_wrappers(key): _mark(tensor) for key, tensor in packed}
+    extra = {key: _mark(tensor) for key, tensor in named_tensors(model).items() if key not in marks}
+    return Weights(f"{platform.machine()} {capability} {torch.__version__}", marks, extra)
 
 
 def _mark(tensor: torch.Tensor) -> Mark:
@@ -61,26 +59,6 @@ def _mark(tensor: torch.Tensor) -> Mark:
     return Mark(checksum, norm, tuple(sums)) if math.isfinite(norm) else Mark(checksum, 0.0, ())
 
 
-def node_settings(program: Program, modes: Mapping[nn.Module, bool]) -> list[dict[str, str]]:
-    """What shapes do not show about each node: its kind, and numbers such as a stride."""
-    scope, found = Scope(program.recording.model, {}, {}), []
-    for node, unit in zip(program.graph.nodes, program.units, strict=True):
-        settings: dict[str, Any] = {"kind": node.kind}
-        for step in unit.steps:
-            parts = (
-                part for t in (step.args, step.kwargs) for hole in holes(t) for part in hole.parts()
-            )
-            settings[f"arguments of {step.kind}"] = [
-                part for part in parts if type(part) in (int, float)
-            ]
-            target = fill(step.target, scope) if isinstance(step.target, Submodule) else step.target
-            for path, module in target.named_modules() if isinstance(target, nn.Module) else ():
-                own = plain_attributes(module) | {"training": modes.get(module)}
-                settings |= {f"{path}.{key}".lstrip("."): value for key, value in own.items()}
-        found.append({key: str(value) for key, value in settings.items()})
-    return found
-
-
 def updates(choice: Any, model: nn.Module) -> Updates:
     """What the optimizer `choice` does to each of the model's parameters."""
     keys = {tensor: key for key, tensor in named_state(model).items()}
@@ -94,45 +72,7 @@ def updates(choice: Any, model: nn.Module) -> Updates:
     }
 
 
-def example_labels(program: Program, work: Workload) -> dict[str, torch.Tensor]:
-    """The example's labels that the loss reads, by their index in the graph."""
-    recording = program.recording
-    given = recording.example.match(work.args, work.kwargs) | recording.match_labels(work.labels)
-    read = program.graph.nodes[-1].inputs
-    return {str(t): given[program.slots[t]] for t in read if program.graph.tensors[t].is_label}
-
-
-def sample_loss(program: Program, labels: Mapping[str, torch.Tensor]) -> list[float]:
-    """The loss of a fixed output, and the sizes of its own weights; nothing if it cannot be had.
-
-    `labels` are those of `example_labels`. No label or index is ever made up, because one that is
-    out of range ends a CUDA context for good.
-    """
-    node, device = len(program.units) - 1, program.recording.device
-    runner = Runner(program, [node])
-    tensors = {program.slots[int(name)]: t.to(device, copy=True) for name, t in labels.items()}
-    for k, slot in enumerate(runner.inputs):
-        value = program.values[slot]
-        if slot in tensors:
-            continue
-        if not value.dtype.is_floating_point and value.dtype != torch.bool:
-            return []
-        counting = torch.arange(math.prod(value.shape)).reshape(value.shape) + k
-        filled = 0.5 + 0.4 * counting.sin() if value.dtype.is_floating_point else counting % 2
-        tensors[slot] = filled.to(device, value.dtype)
-    shapes = {slot: program.values[slot].shape for slot in runner.shapes}
-    losses: list[float] = []
-    with Sandbox(program.units[node].steps[-1].target) as sandbox, torch.no_grad():
-        sandbox.remember_random_state(device)
-        with suppress(Exception):
-            for _ in range(2):
-                losses += map(float, runner.run(program.recording.model, tensors, shapes).values())
-    if len(losses) != 2 or losses[0] != losses[1] or not math.isfinite(losses[0]):
-        return []
-    return [losses[0], *(float(t.detach().float().norm()) for t in program.state(node))]
-
-
-def check_training(client: Open, server: Updates, loss_sample: list[float]) -> None:
+def check_training(client: Open, server: Updates) -> None:
     """Raise if the two sides would train differently."""
     for key in server | client.updates:
         theirs, own = client.updates.get(key), server.get(key)
@@ -141,25 +81,32 @@ def check_training(client: Open, server: Updates, loss_sample: list[float]) -> N
         for name, value in own.items():
             if theirs.get(name, value) != value:
                 refuse(f"the {name} of {key}", theirs[name], value)
-    for theirs_value, own_value in zip(client.loss_sample, loss_sample, strict=False):
-        if not math.isclose(theirs_value, own_value, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-6):
-            refuse("the loss, on a test input", f"{theirs_value:.4g}", f"{own_value:.4g}")
 
 
 def check_graph(client: Blueprint, graph: Graph, settings: list[dict[str, str]]) -> None:
-    """Raise with the first difference. A setting that only one torch version has is none."""
+    """Raise with the first difference. A setting that only one side has is none.
+
+    On a path that was traced later, the server had made-up data, so shapes may differ.
+    """
     if not client.graph.complete:
         raise PartitionerError("The client's graph is only a head.")
-    if found := difference(client.graph, graph):
+    graphs = (client.graph, graph)
+    if found := difference(*(map(_without_sizes, graphs) if client.number else graphs)):
         refuse(*found)
-    for node, theirs, own in zip(graph.nodes, client.settings, settings, strict=True):
-        for key, value in own.items():
-            if theirs.get(key, value) != value:
-                refuse(f"the {key} of {node.name}", theirs[key], value)
+    check_stages(graph, client.stages, ["device", "server", "device"])
+    for node in client.stages[1]:
+        for key, value in settings[node].items():
+            if (theirs := client.settings[node].get(key, value)) != value:
+                refuse(f"the {key} of {graph.nodes[node].name}", theirs, value)
 
 
-def check_weights(client: Weights, server: Weights) -> None:
-    """Raise with the first key that differs.
+def _without_sizes(graph: Graph) -> Graph:
+    tensors = tuple(replace(tensor, size_bytes=0, shape=()) for tensor in graph.tensors)
+    return replace(graph, tensors=tensors)
+
+
+def check_weights(client: Weights, server: Weights, used: Collection[str] = ()) -> None:
+    """Raise with the first key that differs. `used` are the keys that the server's stage reads.
 
     One seed gives weights that differ in their last bits on another processor or torch version.
     Only between such machines, a difference of that size passes.
@@ -176,6 +123,8 @@ def check_weights(client: Weights, server: Weights) -> None:
 
     keys = server.marks | client.marks
     differing = [key for key in keys if not agree(client.marks.get(key), server.marks.get(key))]
+    extra = (key for key in server.extra if key in used and key in client.extra)
+    differing += [key for key in extra if not agree(client.extra[key], server.extra[key])]
     if differing:
         raise PartitionerError(
             f"The weights differ, in {some_of(differing)}. Load one state_dict here and in "

@@ -12,19 +12,20 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Machine
-from partitioner.core.verification import Parts, VerifiedCut
+from partitioner.core.verification import RIVAL_MARGIN, Parts, VerifiedCut
 from partitioner.runtime.client import Client
 from partitioner.runtime.connection import Connection
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.inputs import moved
 from partitioner.tracing.layers import wrapped
 from partitioner.tracing.modes import switch
+from partitioner.tracing.places import rebuild
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.templates import tensors_in
+from partitioner.workloads.placing import place
 
 _WARMUP_STEPS = 2
-# The chosen cut is timed again beside at most two others, if they came this close to it.
-_RIVALS, _RIVAL_MARGIN = 2, 1.1
+# The chosen cut is timed again beside at most two others, if they came close to it.
+_RIVALS = 2
 # Noise is a smaller part of a long step, which therefore needs fewer samples.
 _FEWEST_REPEATS, _MOST_REPEATS, _SECONDS_FOR_A_CUT = 3, 15, 2.0
 
@@ -54,19 +55,23 @@ class Bench:
         self._traced, self._server, self._repeats = traced, server, repeats
         self._address, self._access = address, access
         work = traced.work
-        example = (work.args, work.kwargs, work.labels)
-        self._args, self._kwargs, self._labels = moved(example, traced.device)
+
+        def run_unsplit(example: Any) -> None:
+            self._example = example
+            args, kwargs, _ = rebuild(example, _copy)
+            self._expected = tensors_in(work.model(*args, **kwargs))
+
         with Sandbox(work.model) as sandbox, torch.no_grad():
             switch(work.model, sandbox, training=False)
             # As in a trace, wrappers are passed over: DataParallel would scatter over every GPU.
             for module in work.model.modules():
                 if (inner := wrapped(module)) is not None:
                     vars(module)["forward"] = inner
-            self._expected = tensors_in(work.model(*self._args, **self._kwargs))
+            place((work.args, work.kwargs, work.labels), traced.device, run_unsplit)
 
     def measure(self, plan: Plan, best: Plan) -> VerifiedCut:
         with self._connected([plan]) as (client,):
-            output = tensors_in(client.infer(self._args, self._kwargs))
+            output = tensors_in(client.infer(*rebuild(self._example, _copy)[:2]))
             for _ in range(_WARMUP_STEPS - (plan.total_s > _SECONDS_FOR_A_CUT)):
                 self._step(client, plan)
             samples_s = np.array([self._step(client, plan) for _ in range(self._count(plan))])
@@ -94,7 +99,7 @@ class Bench:
             for plan, result in pairs
             if plan is not best
             and result.allowed
-            and result.measured_s < _RIVAL_MARGIN * own.measured_s
+            and result.measured_s < RIVAL_MARGIN * own.measured_s
         ]
         finalists = [best, *rivals[:_RIVALS]]
         if not rivals:
@@ -127,14 +132,23 @@ class Bench:
 
     def _step(self, client: Client, plan: Plan) -> tuple[float, float, float, float]:
         """The total, and its parts on the device, in transfer and on the server."""
+        # The model may write to its arguments, and every step must meet the same ones.
+        writes = any(
+            s.kind == "argument" for s in self._traced.in_mode(plan.mode).program.graph.states
+        )
+        args, kwargs, labels = rebuild(self._example, _copy) if writes else self._example
         start_s = time.perf_counter()
         if plan.mode == "training":
-            client.step(self._args, self._kwargs, self._labels, lr=0.0)
+            client.step(args, kwargs, labels, lr=0.0)
         else:
-            client.infer(self._args, self._kwargs)
+            client.infer(args, kwargs)
         total_s = time.perf_counter() - start_s
         transfer_s = max(0.0, total_s - client.device_s - client.server_s)
         return total_s, client.device_s, transfer_s, client.server_s
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -21,7 +21,7 @@ Exchange = Generator[tuple[Run, Named], tuple[Ran, Named], Any]
 _PLAIN = (bool, int, float, str, type(None))
 
 
-class Call:
+class Resumable:
     """A training step or an inference call, from its start until its caller has the result.
 
     `pack` makes a message of a request, and `send` gives the server's reply to a message. A call

@@ -1,9 +1,8 @@
 """The device's side of a session: its own stages, and the calls between them."""
 
+import functools
 import logging
-import secrets
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -12,39 +11,25 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.precision import parse_precision
 from partitioner.core.profile import Mode
-from partitioner.core.units import format_bytes
 from partitioner.profiling.machine import settle_allocator
-from partitioner.runtime import agreement, optimizer_state
-from partitioner.runtime.calls import Call, Exchange
-from partitioner.runtime.changes import ChangeWatch
+from partitioner.runtime.calls import Exchange, Resumable
 from partitioner.runtime.connection import Connection, Forgotten, NoAnswer
-from partitioner.runtime.division import Division, Named, backward, divide, gradients, tune, update
-from partitioner.runtime.heartbeat import Heartbeat
+from partitioner.runtime.division import Division, Named, backward, divide, gradients
+from partitioner.runtime.head_optimizer import HeadOptimizer
 from partitioner.runtime.interrupts import HeldInterrupts
 from partitioner.runtime.plans import check_plan
-from partitioner.runtime.protocol import (
-    Blueprint,
-    Close,
-    Closed,
-    Fetch,
-    Fetched,
-    Load,
-    Open,
-    Opened,
-    Run,
-    Updates,
-    with_tuples,
-)
+from partitioner.runtime.protocol import Ran, Run
+from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
-from partitioner.tracing.layers import unwrap
-from partitioner.tracing.optimizers import OptimizerWatch, group_settings, make_optimizer, put_state
-from partitioner.tracing.stages import Shapes, Tensors
-from partitioner.tracing.templates import Scope, fill
-from partitioner.wire.codec import decode, encode, in_parts
-from partitioner.wire.transport import Message, size_bytes
+from partitioner.tracing.route import Call, Route
+from partitioner.tracing.router import Router
+from partitioner.tracing.stages import Tensors
+from partitioner.tracing.templates import OtherPath
+from partitioner.wire.transport import Message
 
 log = logging.getLogger("partitioner")
+Batch = tuple[Any, Any, Any]
 
 
 class Client:
@@ -68,120 +53,85 @@ class Client:
         self.server_s = 0.0
         self._traced = traced
         self._line = line
-        self._precision = parse_precision(precision)
         self._keep = keep
         settle_allocator()
-        self._key = secrets.token_urlsafe(24)
-        self._closed = False
         self._sequence = 0
         self._steps = 0
         self._fetched_steps = 0
         # For each mode, the call that was broken off, until a retry claims its result.
-        self._calls: dict[Mode, Call] = {}
-        self._divisions = divide(traced, at, mode)
+        self._calls: dict[Mode, Resumable] = {}
+        self._first = divide(traced, at, mode)
+        narrowing = parse_precision(precision)
         if keep and isinstance(at, Plan):
-            check_plan(at, self._divisions[mode], self._precision)
-        self._optimizer = None
-        self._optimizer_watch = None
-        self._updates: Updates = {}
-        self._groups = self._read_groups()
-        if division := self._divisions.get("training"):
-            state = division.state(division.head, division.last)
-            self._optimizer = make_optimizer(traced.work.optimizer, state)
-            self._updates = traced.updates()
-        self._opened = self._open()
-        self.server_machine = self._opened.machine
-        # A client that is dropped without `close` falls silent, and so gives up its place.
-        self._stop_heartbeat = weakref.finalize(self, Heartbeat(line, self._key).stop)
+            check_plan(at, self._first[mode], narrowing)
+        training = self._first.get("training")
+        self._optimizer = HeadOptimizer(traced, training) if training else None
+        updates = self._optimizer.updates if self._optimizer else {}
+        self._tail = RemoteTail(traced, line, self._first, narrowing, updates, keep=keep)
+        self.server_machine = self._tail.opened.machine
+        self._routers = {
+            own: Router([division], traced.roots, functools.partial(self._tail.trace, own, at))
+            for own, division in self._first.items()
+        }
+        # The division that the request on its way belongs to.
+        self._asking = self._first[mode]
         self.set_mode(mode)
-        self._watch = ChangeWatch(self._divisions.values()) if keep else None
-        self._state_is_sent = True
-        if division and isinstance(given := traced.work.optimizer, torch.optim.Optimizer):
-            self._optimizer_watch = OptimizerWatch(given)
-            self._state_is_sent = not given.state
 
     def set_mode(self, mode: Mode) -> None:
         """Put the model's modules in the modes that they were traced in, if they were."""
-        if mode in self._divisions:
-            self._divisions[mode].set_flags()
+        if mode in self._first:
+            self._first[mode].set_flags(self.model)
 
     def infer(self, args: Any, kwargs: Any) -> Any:
         """The model's output in eval mode."""
         self._traced.in_mode("inference")
-        batch = (args, kwargs)
+        batch = (args, kwargs, None)
         call = self._broken_off("inference", batch)
         if call is None:
-            if self._watch:
-                self._watch.check(training=False)
-            if self._steps > self._fetched_steps and not self._divisions["inference"].remote.nodes:
-                self.fetch()
-            call = self._new_call("inference", self._infer(args, kwargs), batch)
+            self._tail.send_changes(training=False)
+            call = self._new_call("inference", batch, self._infer)
         return self._claim(call, batch)
 
     def step(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> float:
         """Train on one batch, or complete the step on it that was broken off. Returns the loss."""
-        if "training" not in self._divisions:
+        if self._optimizer is None:
             raise PartitionerError("This client connected for inference. Pass mode='training'.")
         batch = (args, kwargs, labels)
         call = self._broken_off("training", batch)
         if call is None:
-            if self._watch:
-                self._watch.check(training=True)
-            if lr and len({settings.get("lr") for settings in self._updates.values()}) > 1:
-                raise PartitionerError(
-                    "The optimizer's groups have different rates, which lr= would make equal. Pass "
-                    "an optimizer instance to connect, and change its groups, as a scheduler does."
-                )
-            self._follow_optimizer()
-            call = self._new_call("training", self._train(args, kwargs, labels, lr), batch)
+            self._tail.send_changes(training=True)
+            self._optimizer.follow(self._tail, lr)
+            call = self._new_call("training", batch, functools.partial(self._train, lr))
         return float(self._claim(call, batch))
 
     def fetch(self) -> None:
-        """Copy this client's tail from the server into the model."""
+        """Copy this client's tail and its state from the server into the model."""
         self._finish_calls()
-        if "training" not in self._divisions:
-            return
-        own = agreement.named_tensors(self.model)
-        with HeldInterrupts() as interrupts:
-            for header, tensors in self._parts(interrupts, optimizer=False):
-                for key, tensor in tensors.items():
-                    _overwrite(own[key], tensor)
-                for path, attributes in header.attributes.items():
-                    vars(unwrap(self.model).get_submodule(path)).update(with_tuples(attributes))
-                if self._watch:
-                    self._watch.settle_tensors()
-                    if header.attributes:
-                        self._watch.settle_attributes()
-            self._steps = header.steps
-            self._fetched_steps = header.steps
+        self._fetch()
+
+    def _fetch(self) -> None:
+        self._tail.fetch_state()
+        if self._optimizer:
+            with HeldInterrupts() as interrupts:
+                self._steps = self._tail.fetch_weights(interrupts.waiting)
+                self._fetched_steps = self._steps
 
     def fetch_optimizer(self) -> None:
         """Copy the state of both sides' optimizers into the user's instance."""
         self._finish_calls()
-        watch = self._optimizer_watch
-        if watch is None or watch.has_new_state() or not self._state_is_sent:
-            return  # The instance's own state is the newer.
-        given = self._traced.work.optimizer
-        with HeldInterrupts() as interrupts:
-            tail: Named = {}
-            for _, tensors in self._parts(interrupts, optimizer=True):
-                tail |= tensors
-            put_state(given, optimizer_state.unflatten(tail, self.model))
-            if self._optimizer:
-                put_state(given, self._optimizer.state)
-            watch.settle()
+        if self._optimizer:
+            self._optimizer.fetch(self._tail)
 
     def close(self) -> str | None:
         """Give up this client's place. Returns the file on the server that an unfetched tail is in.
 
         If the server cannot save that tail, this raises and the client stays open.
         """
-        if self._closed:
+        if self._tail.closed:
             return None
         saved = None
         try:
-            reply = self._send("Close", encode(Close(self._key, self._fetched_steps), {}))
-            saved = decode(reply, Closed)[0].saved
+            saved = self._tail.close(self._fetched_steps)
         except (NoAnswer, Forgotten) as error:
             if self._keep and self._steps > self._fetched_steps:
                 log.warning("This client closed without fetching its trained tail. %s", error)
@@ -189,91 +139,10 @@ class Client:
             raise PartitionerError(
                 f"{error} The server still holds the tail: call state_dict(), then close again."
             ) from None
-        self._closed = True
-        self._stop_heartbeat()
-        self._line.close()
+        self._tail.hang_up()
         return saved
 
-    def _open(self) -> Opened:
-        """Ask the server for a place."""
-        traced = self._traced
-        blueprints = {
-            mode: Blueprint(division.program.graph, division.traced.settings, division.stages)
-            for mode, division in self._divisions.items()
-        }
-        request = Open(
-            self._key,
-            blueprints,
-            traced.weights,
-            self._updates,
-            {},
-            [],
-            self._precision,
-            self._keep,
-        )
-        labels: Named = {}
-        if division := self._divisions.get("training"):
-            request.optimizer_state = traced.state_checksums()
-            if division.loss_is_remote:
-                labels = agreement.example_labels(division.program, traced.work)
-                request.loss_sample = agreement.sample_loss(division.program, labels)
-        return decode(self._send("Open", encode(request, labels)), Opened)[0]
-
-    def _reopen(self, reason: Forgotten) -> None:
-        """Take a new place on a server that has forgotten this client, unless that loses work."""
-        if "training" in self._divisions:
-            raise reason
-        self._opened = self._open()
-
-    def _send(self, name: str, message: Message) -> memoryview:
-        if self._closed:
-            raise PartitionerError("This client is closed. Connect again.")
-        return self._line.call(name, message)
-
-    def _send_run(self, message: Message) -> memoryview:
-        try:
-            return self._send("Run", message)
-        except Forgotten as reason:
-            self._reopen(reason)
-        return self._send("Run", message)
-
-    def _parts(
-        self, interrupts: HeldInterrupts, *, optimizer: bool
-    ) -> Iterator[tuple[Fetched, Named]]:
-        """The tail, or its optimizer's state, one message at a time."""
-        start = 0
-        while True:
-            request = encode(Fetch(self._key, start, optimizer), {})
-            header, tensors = decode(interrupts.waiting(self._send, "Fetch", request), Fetched)
-            yield header, tensors
-            if not header.remaining:
-                return
-            start += len(tensors)
-
-    def _read_groups(self) -> list[dict[str, Any]]:
-        """The settings of the user's optimizer instance, which a scheduler may change."""
-        return list(map(group_settings, getattr(self._traced.work.optimizer, "param_groups", ())))
-
-    def _follow_optimizer(self) -> None:
-        """Give both sides any state that the user's optimizer instance has been loaded with."""
-        if (watch := self._optimizer_watch) is None:
-            return
-        watch.check()
-        if self._state_is_sent and not watch.has_new_state():
-            return
-        self._state_is_sent = False
-        given = self._traced.work.optimizer
-        division = self._divisions["training"]
-        tail = optimizer_state.flatten(given, self.model, division.state(division.remote))
-        for number, part in enumerate(in_parts(tail, self._opened.max_message_bytes // 2)):
-            self._send("Load", encode(Load(self._key, first=number == 0), part))
-        if self._optimizer:
-            self._optimizer.state.clear()
-            put_state(self._optimizer, given.state)
-        watch.settle()
-        self._state_is_sent = True
-
-    def _broken_off(self, mode: Mode, batch: Any) -> Call | None:
+    def _broken_off(self, mode: Mode, batch: Batch) -> Resumable | None:
         """The call on `batch` that was broken off. If there is none, any other is completed."""
         call = self._calls.get(mode)
         is_retry = call is not None and call.is_for(batch)
@@ -288,13 +157,15 @@ class Client:
             )
         return None
 
-    def _new_call(self, mode: Mode, exchange: Exchange, batch: Any) -> Call:
-        call = Call(mode, exchange, self._pack, self._send_run, self._traced.device)
-        if self._divisions[mode].head.overwritten:
+    def _new_call(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Resumable:
+        send = functools.partial(self._tail.send, "Run")
+        exchange = self._on_its_route(mode, batch, run)
+        call = Resumable(mode, exchange, self._pack, send, self._traced.device)
+        if self._first[mode].head.overwritten:
             call.remember(batch)
         return call
 
-    def _claim(self, call: Call, batch: Any) -> Any:
+    def _claim(self, call: Resumable, batch: Batch) -> Any:
         """Run the call to its end, and give its result. If that fails, keep it for a retry."""
         try:
             self._calls[call.mode] = call
@@ -312,87 +183,90 @@ class Client:
             call.finish()
 
     def _pack(self, request: Run, tensors: Named) -> Message:
-        message = encode(request, tensors, self._precision, self._divisions[request.mode].exact)
-        if size_bytes(message) > (limit := self._opened.max_message_bytes):
-            raise PartitionerError(
-                f"This step would send {format_bytes(size_bytes(message))}, over the server's "
-                f"limit of {format_bytes(limit)}. Use a smaller batch, or raise --max-message."
-            )
-        return message
+        return self._tail.pack(request, tensors, self._asking)
 
-    def _run_head(
-        self, division: Division, args: Any, kwargs: Any, labels: Any
-    ) -> tuple[Tensors, Shapes]:
-        division.set_flags()
-        division.premises.check()
-        targets = division.program.recording.match_labels(labels)
-        tensors, shapes = division.entrance.admit(division.owner, args, kwargs)
-        tensors |= targets
-        return tensors | division.head.run(division.owner, tensors, shapes, protect=()), shapes
+    def _is_usable(self, route: Route) -> bool:
+        return isinstance(route, Division) and self._tail.knows(route)
 
-    def _request(self, mode: Mode, **fields: Any) -> Run:
+    def _on_its_route(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Exchange:
+        """Try `run` on each route that the call may take, until it gets to its end."""
+        router = self._routers[mode]
+        self.set_mode(mode)
+        for call in router.calls(*batch, self._is_usable):
+            division, sequence = call.route, self._sequence
+            assert isinstance(division, Division)
+            if self._steps > self._fetched_steps and not division.remote.nodes:
+                self._fetch()
+            try:
+                result = yield from run(division, call)
+            except OtherPath as failure:
+                call.give_up(failure)
+                if self._sequence > sequence:
+                    yield from self._ask(division, self._request(division, undo=True), {})
+                continue
+            router.passed(call)
+            return result
+
+    def _request(self, division: Division, **fields: Any) -> Run:
         self._sequence += 1
-        return Run(self._key, mode, 1, sequence=self._sequence, **fields)
+        mode = division.traced.mode
+        return Run(self._tail.key, mode, division.number, sequence=self._sequence, **fields)
 
-    def _ask(self, request: Run, tensors: Tensors, shapes: Shapes) -> Exchange:
-        """Have the server run its stage forward. Adds to `shapes`, and returns what came back."""
-        division = self._divisions[request.mode]
+    def _ask(
+        self, division: Division, request: Run, tensors: Named
+    ) -> Generator[tuple[Run, Named], tuple[Ran, Named], tuple[Ran, Named]]:
+        self._asking = division
+        header, returned = yield request, tensors
+        self._tail.take_state(header.state)
+        if header.other_path:
+            raise OtherPath(*header.other_path)
+        return header, returned
+
+    def _forward(self, division: Division, call: Call, made: Tensors, **fields: Any) -> Exchange:
+        """Have the server run its stage forward. Returns what came back."""
         if not division.remote.nodes:
             return {}
-        request.batch_size, request.resized = division.batch_size(shapes), division.resized(shapes)
-        request.shapes = [tuple(shapes[slot]) for slot in division.remote.shapes]
-        sent = {name: tensors[slot] for name, slot in division.up.items()}
-        header, returned = yield request, sent
-        shapes.update(zip(division.shapes_down, header.shapes, strict=False))
+        shapes = [tuple(call.shapes[slot]) for slot in division.remote.shapes]
+        request = self._request(division, shapes=shapes, tentative=call.tentative, **fields)
+        sent = {name: made[slot] for name, slot in division.up.items()}
+        header, returned = yield from self._ask(division, request, sent)
+        call.shapes.update(zip(division.shapes_down, header.shapes, strict=True))
         return returned
 
-    def _infer(self, args: Any, kwargs: Any) -> Exchange:
-        division = self._divisions["inference"]
-        tensors, shapes = self._run_head(division, args, kwargs, None)
-        returned = yield from self._ask(self._request("inference"), tensors, shapes)
+    def _infer(self, division: Division, call: Call) -> Exchange:
+        tensors = call.run(division.head, self.model, division.placed(call))
+        returned = yield from self._forward(division, call, tensors)
         tensors |= division.leaves(returned, division.down)
         if division.last.nodes:
-            tensors |= division.last.run(division.owner, tensors, shapes)
-        return fill(division.program.recording.output, Scope(division.owner, tensors, shapes))
+            tensors = call.run(division.last, self.model, tensors)
+        return division.finish(call, self.model, tensors)
 
-    def _train(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> Exchange:
-        division = self._divisions["training"]
-        if self._optimizer:
-            self._optimizer.zero_grad()
-        made, shapes = self._run_head(division, args, kwargs, labels)
-        request, groups = self._request("training", lr=lr), self._read_groups()
-        if groups != self._groups:
-            request.updates = self._updates = self._traced.updates()
-        tune(self._optimizer, self.model, request)
-        returned = yield from self._ask(request, made, shapes)
+    def _train(self, lr: float | None, division: Division, call: Call) -> Exchange:
+        assert self._optimizer and division.loss_slot is not None
+        updates = self._optimizer.begin_step(lr)
+        made = call.run(division.head, self.model, division.placed(call))
+        returned = yield from self._forward(division, call, made, lr=lr, updates=updates)
+        arrived = division.leaves(returned, division.down)
+        kept = []
         if division.loss_is_remote:
-            (name,), kept = division.down, []
-            loss = returned.pop(name)
+            known = made | arrived
         else:
             # The head runs backward only once, when the server's gradients are here too.
             leaves = {s: t.detach().requires_grad_(t.requires_grad) for s, t in made.items()}
-            arrived = division.leaves(returned, division.down)
-            known = leaves | arrived
-            known |= division.last.run(division.owner, known, shapes)
-            loss = known[division.program.output_slots[0]]
-            loss.backward()
+            known = call.run(division.last, self.model, leaves | arrived)
+            known[division.loss_slot].backward()
             kept = [(made[slot], leaf.grad) for slot, leaf in leaves.items()]
             if division.remote.nodes:
-                request = self._request("training", backward=True)
-                _, returned = yield request, gradients(arrived, division.down)
+                request = self._request(division, backward=True)
+                _, returned = yield from self._ask(
+                    division, request, gradients(arrived, division.down)
+                )
         if division.remote.nodes:
             self._steps += 1
-        backward([*kept, *((made[division.up[name]], g) for name, g in returned.items())])
-        update(self._optimizer)
-        self._groups = groups
-        return loss.item()
-
-
-def _overwrite(own: torch.Tensor, fetched: torch.Tensor) -> None:
-    with torch.no_grad():
-        if own.layout != torch.strided:
-            own.resize_as_sparse_(fetched)
-        elif own.shape != fetched.shape:
-            # Quantization observers resize their buffers as they learn.
-            own.resize_(fetched.shape)
-        own.copy_(fetched)
+        sent_back = [(made[slot], returned.get(name)) for name, slot in division.up.items()]
+        backward([*kept, *sent_back])
+        self._optimizer.end_step()
+        with torch.no_grad():
+            # What the step leaves behind belongs to a graph that is spent.
+            spent = {slot: known[slot].detach() for slot in division.result_slots}
+            return division.finish(call, self.model, known | spent).item()

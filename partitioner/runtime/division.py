@@ -1,5 +1,6 @@
-"""A traced model divided between a client and a server, as both of them see it."""
+"""A route divided between a client and a server, as both of them see it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,32 +12,33 @@ from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
 from partitioner.runtime.agreement import named_state
-from partitioner.runtime.protocol import Run, with_tuples
+from partitioner.runtime.protocol import Blueprint, Updates, with_tuples
 from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.tracing.cutting import Cut, same_cut, stages_at
-from partitioner.tracing.following import Premises
-from partitioner.tracing.halves import Entrance
-from partitioner.tracing.layers import is_scripted
+from partitioner.tracing.layers import Names, is_predictable, is_scripted
 from partitioner.tracing.optimizers import group_settings
+from partitioner.tracing.places import LOSS, MODEL, Place, Roots
+from partitioner.tracing.route import Call, Route
 from partitioner.tracing.stages import Runner, Shapes, Tensors
+from partitioner.tracing.templates import OtherPath, Scope, State
 
-MAX_BATCH_SIZE = MAX_LENGTH = 2**16
+# A shape that crosses without its tensor may have the server allocate that many values.
+MAX_ELEMENTS = 2**31
 Named = dict[str, torch.Tensor]
 
 
-class Division:
+class Division(Route):
     """The head, the server's stage and the last stage, which is empty unless the shape is a U.
 
-    `owner` is the model, or a copy of it. On the wire a tensor goes by its index in the graph.
+    On the wire a tensor goes by its index in the graph.
     """
 
-    def __init__(self, traced: TracedMode, stages: list[list[int]], owner: nn.Module) -> None:
-        self.program = program = traced.program
-        self.traced, self.stages, self.owner = traced, stages, owner
-        self.head, self.remote, self.last = (Runner(program, nodes) for nodes in [*stages, []][:3])
-        flags = list(zip(owner.modules(), traced.flags, strict=True))
-        self._flags = [(vars(module), flag) for module, flag in flags if not is_scripted(module)]
-        self._scripted_flags = [(module, flag) for module, flag in flags if is_scripted(module)]
+    def __init__(self, traced: TracedMode, stages: list[list[int]], number: int = 0) -> None:
+        super().__init__(traced.program, stages, number)
+        program = traced.program
+        self.traced = traced
+        self.head, self.remote, self.last = [*self.runners, Runner(program, [])][:3]
+        self._flags: dict[int, tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]]] = {}
         graph, remote = program.graph, set(self.remote.nodes)
         read = (t for node in remote for t in graph.nodes[node].inputs)
         made = (t for node in sorted(remote) for t in graph.products[node])
@@ -46,90 +48,147 @@ class Division:
         self.down = {
             str(t): program.slots[t] for t in made if program.slots[t] in self.remote.outputs
         }
-        self.premises, self.entrance = Premises(program.recording, owner), Entrance.of(program)
-        self._example = {s: program.values[s].shape for s in self.entrance.example.slots.values()}
-        self._example_batch_size = self.batch_size(self._example)
         self.labels = {name for name in self.up if graph.tensors[int(name)].is_label}
         # What crosses at full precision, either way.
-        self.exact = self.labels | {str(t) for t in (*graph.outputs, *graph.written_back)}
+        self.exact = self.labels | {str(t) for t in program.results}
+        self.result_slots = [program.slots[tensor] for tensor in program.results]
         wanted = {*self.last.shapes, *program.output_shapes}
         self.shapes_down = sorted(slot for slot in wanted if program.maker(slot) in remote)
         self.loss_slot = program.output_slots[0] if program.recording.has_loss else None
         self.loss_is_remote = self.loss_slot in self.down.values()
+        used = {program.slots[t] for t, readers in enumerate(graph.consumers) if readers}
+        self._without_gradient = [
+            slot
+            for slot in program.recording.inputs
+            if program.recording.has_loss
+            and slot in used
+            and not program.values[slot].needs_gradient
+        ]
+        self.place_at = Names(program.recording.model).place_at
+        self._describe_the_servers_state()
 
-    def set_flags(self) -> None:
-        """Put every module in the mode that it was traced in."""
-        for attributes, training in self._flags:
+    def _describe_the_servers_state(self) -> None:
+        program, recording = self.program, self.program.recording
+        self.remote_steps = [s for node in self.remote.nodes for s in program.units[node].steps]
+        sources = (program.values[slot].source for s in self.remote_steps for slot in s.reads)
+        # Tensors that are neither parameters nor buffers.
+        self.constants = [source for source in sources if isinstance(source, torch.Tensor)]
+        own = set(self.remote_steps)
+        self.residents = [r for r in recording.residents if not own.isdisjoint(r.steps)]
+        kept = [resident for resident in self.residents if resident.place.root in (MODEL, LOSS)]
+        self.read_state = [resident.place for resident in kept if resident.is_read]
+        self.write_only_state = [resident.place for resident in kept if not resident.is_read]
+        # The statistics of torch's own layers are treated as weights are, and come with a fetch.
+        tree = Scope(recording.model, {}, {})
+        buffers = [
+            self.place_at(state.path[:-1]).child("_buffers").child(state.path[-1])
+            for state in self.remote.changing
+            if state.path[-1] in (module := tree.module(state.path[:-1]))._buffers
+            and not is_predictable(module)
+        ]
+        self.server_state: list[Place] = [*self.read_state, *self.write_only_state, *buffers]
+
+    def blueprint(self) -> Blueprint:
+        """What the other side checks its own division against."""
+        traced = self.traced
+        return Blueprint(traced.mode, self.number, self.program.graph, traced.settings, self.stages)
+
+    def admit(self, roots: Roots, args: Any, kwargs: Any, labels: Any = None) -> Call:
+        """Gradients cross only where the trace had them, so an input that needs one matters."""
+        call = super().admit(roots, args, kwargs, labels)
+        if any(call.given[slot].requires_grad for slot in self._without_gradient):
+            raise OtherPath("An input needs a gradient, and the example's did not.")
+        return call
+
+    def placed(self, call: Call) -> Tensors:
+        """The call's inputs, each on the device that the trace had it on."""
+        values = self.program.values
+        elsewhere = {s: t for s, t in call.given.items() if t.device != values[s].device}
+        if elsewhere:
+            call.moved_from = elsewhere
+            call.given = call.given | {s: t.to(values[s].device) for s, t in elsewhere.items()}
+        return call.given
+
+    def finish(self, call: Call, owner: nn.Module, tensors: Tensors) -> Any:
+        """Inputs that were moved get their writes too, and outputs go back to their device."""
+        if not call.moved_from:
+            return super().finish(call, owner, tensors)
+        program = self.program
+        device = next(iter(call.moved_from.values())).device
+        outputs = (s for s in program.output_slots if s not in program.stored_slots)
+        moved = {s: tensors[s].to(device) for s in outputs if s in program.following_dtypes}
+        output = super().finish(call, owner, tensors | moved)
+        for slot in call.moved_from.keys() & program.overwritten:
+            call.moved_from[slot].copy_(call.given[slot])
+        return output
+
+    def set_flags(self, owner: nn.Module) -> None:
+        """Put every module of the model, or of a copy, in the mode that it was traced in."""
+        if id(owner) not in self._flags:
+            flags = list(zip(owner.modules(), self.traced.flags, strict=True))
+            self._flags[id(owner)] = (
+                [(vars(module), flag) for module, flag in flags if not is_scripted(module)],
+                [(module, flag) for module, flag in flags if is_scripted(module)],
+            )
+        plain, scripted = self._flags[id(owner)]
+        for attributes, training in plain:
             attributes["training"] = training
         # TorchScript keeps its flag in compiled code, which only the slower assignment reaches.
-        for module, training in self._scripted_flags:
+        for module, training in scripted:
             module.training = training
 
-    def state(self, *runners: Runner) -> list[torch.Tensor]:
-        """The owner's parameters and buffers that these stages use, and the loss's parameters."""
-        model, nodes = self.program.recording.model, (node for r in runners for node in r.nodes)
-        own = dict(zip(_state_of(model), _state_of(self.owner), strict=True))
-        used = dict.fromkeys(tensor for node in nodes for tensor in self.program.state(node))
-        return [own.get(t, t) for t in used if t in own or isinstance(t, nn.Parameter)]
+    def state(self, owner: nn.Module, *runners: Runner) -> list[torch.Tensor]:
+        """The parameters and buffers of `owner` that these stages use, and the loss's own."""
+        program, tree = self.program, Scope(owner, {}, {})
+        found: list[Any] = []
+        for runner in runners:
+            for member in (member.fill(tree) for member in runner.members):
+                if isinstance(member, nn.Module):
+                    found += [*member.parameters(), *member.buffers()]
+            steps = (step for node in runner.nodes for step in program.units[node].steps)
+            for source in (program.values[slot].source for step in steps for slot in step.reads):
+                if isinstance(source, State):
+                    found.append(source.fill(tree))
+                elif isinstance(source, nn.Parameter):
+                    found.append(source)
+        return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
 
     def leaves(self, tensors: Named, slots: Mapping[str, int]) -> Tensors:
-        """What arrived, by slot, ready to gather gradients."""
-        described = self.program.graph.tensors
+        """What arrived, by slot, on the device that the trace had it on, ready for gradients."""
+        described, values = self.program.graph.tensors, self.program.values
         return {
-            slot: tensors[name].requires_grad_(described[int(name)].needs_gradient)
+            slot: tensors[name]
+            .to(values[slot].device)
+            .requires_grad_(described[int(name)].needs_gradient)
             for name, slot in slots.items()
         }
 
-    def batch_size(self, shapes: Shapes) -> int:
-        """The length of the first input's first axis, given the inputs' shapes by slot."""
-        return next((shapes[s][0] for s in self._example if shapes[s] and shapes[s][0]), 1)
+    def check_arrival(self, tensors: Named, shapes: list[tuple[int, ...]]) -> Shapes:
+        """Refuse what is plainly not for this cut. Returns the shapes by slot.
 
-    def resized(self, shapes: Shapes) -> list[tuple[int, int]]:
-        """Which lengths of a call's inputs, other than the first, are not the example's."""
-        pairs = (zip(own[1:], shapes[s][1:], strict=False) for s, own in self._example.items())
-        return [(traced, given) for axes in pairs for traced, given in axes if traced != given]
-
-    def check_arrival(self, tensors: Named, request: Run) -> Shapes:
-        """Refuse what the example would not give at these sizes. Returns the shapes by slot."""
-        shapes, batch_size = request.shapes, request.batch_size
+        Which lengths fit is for the model's own layers to say, as it is in the unsplit model.
+        """
         graph, values = self.program.graph, self.program.values
         if tensors.keys() != self.up.keys() or len(shapes) != len(self.remote.shapes):
             expected = ", ".join(graph.tensors[int(name)].name for name in self.up)
             raise PartitionerError(f"This cut takes exactly these tensors: {expected}.")
-        if not 1 <= batch_size <= MAX_BATCH_SIZE:
-            raise PartitionerError(
-                f"A batch of {batch_size} is outside the limits of 1 and {MAX_BATCH_SIZE}."
-            )
         for name, slot in self.up.items():
-            tensor, described = tensors[name], graph.tensors[int(name)]
-            if name in self.labels:
-                continue  # A loss may take classes in one step, and their probabilities in another.
-            if tensor.dtype != values[slot].dtype or not self._fits(slot, tensor.shape, request):
+            if tensors[name].dtype != values[slot].dtype and name not in self.labels:
+                raise PartitionerError(self.unlike_the_example(tensors))
+        for shape in (*shapes, *(tensor.shape for tensor in tensors.values())):
+            if min(shape, default=0) < 0 or math.prod(max(1, n) for n in shape) > MAX_ELEMENTS:
                 raise PartitionerError(
-                    f"{described.name} arrived as {describe(tensor)}, and must be "
-                    f"{described.describe()} but for its batch size."
+                    f"A shape of {format_shape(shape)} is outside the limit of 2**31 values."
                 )
-        by_slot = dict(zip(self.remote.shapes, shapes, strict=True))
-        for slot, shape in by_slot.items():
-            if not self._fits(slot, shape, request):
-                raise PartitionerError(
-                    f"A shape is {shape}, and must be {values[slot].shape} but for its batch size."
-                )
-        return by_slot
+        return dict(zip(self.remote.shapes, shapes, strict=True))
 
-    def _fits(self, slot: int, shape: tuple[int, ...], request: Run) -> bool:
-        """An axis stays as it is, follows an input's, or grows by the same with each sample."""
-        if tuple(shape) == self.program.values[slot].shape:
-            return True
-        value, example = self.program.values[slot], self._example_batch_size
-        grown = [n + n // example * (request.batch_size - example) for n in value.shape]
-        if len(shape) != len(grown):
-            # `squeeze` drops a batch of one.
-            lengths = zip(value.shape, grown, strict=True)
-            return list(shape) == [traced for traced, own in lengths if own != 1]
-        return value.ragged or all(
-            given in (traced, own) or ((traced, given) in request.resized and given <= MAX_LENGTH)
-            for given, traced, own in zip(shape, value.shape, grown, strict=True)
+    def unlike_the_example(self, tensors: Named) -> str:
+        """A sentence for each tensor that arrived in another form than the example's."""
+        pairs = ((self.program.graph.tensors[int(name)], t) for name, t in tensors.items())
+        return " ".join(
+            f"{traced.name} arrived as {describe(tensor)}, not {traced.describe()}."
+            for traced, tensor in pairs
+            if describe(tensor) != traced.describe()
         )
 
 
@@ -138,12 +197,12 @@ def divide(traced: TracedWorkload, at: Cut, mode: Mode) -> dict[Mode, Division]:
 
     One that trains can evaluate too: at the same cut if eval mode has it, or else on the device.
     """
-    own, model = traced.in_mode(mode), traced.work.model
+    own = traced.in_mode(mode)
     graph = own.program.graph
     stages = stages_at(graph, at)
     if len(stages) > 3 or (isinstance(at, Plan) and "edge" in at.sources):
         raise PartitionerError("Only plans with one server can be run. This one has more stages.")
-    divisions = {mode: Division(own, stages, model)}
+    divisions = {mode: Division(own, stages)}
     if mode == "training":
         if graph.nodes[-1].has_parameters and divisions[mode].loss_is_remote:
             raise PartitionerError(
@@ -153,17 +212,21 @@ def divide(traced: TracedWorkload, at: Cut, mode: Mode) -> dict[Mode, Division]:
             other = traced.in_mode("inference")
         except PartitionerError:
             return divisions  # The error comes again if the client is asked to evaluate.
-        all_here = [list(range(len(other.program.units))), []]
         same = same_cut(other.program, own.program, stages, at)
-        divisions["inference"] = Division(other, same or all_here, model)
+        divisions["inference"] = Division(other, same or all_on_the_device(other))
     return divisions
+
+
+def all_on_the_device(traced: TracedMode) -> list[list[int]]:
+    """The stages that leave the server nothing."""
+    return [list(range(len(traced.program.units))), []]
 
 
 def backward(pairs: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
     """Run backward from each tensor that has a gradient."""
     if found := [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]:
         torch.autograd.backward(
-            [tensor for tensor, _ in found], [gradient for _, gradient in found]
+            [tensor for tensor, _ in found], [gradient.to(t.device) for t, gradient in found]
         )
 
 
@@ -179,23 +242,21 @@ def update(optimizer: torch.optim.Optimizer | None) -> None:
         optimizer.zero_grad()
 
 
-def tune(optimizer: torch.optim.Optimizer | None, model: nn.Module, request: Run) -> None:
-    """Take on any settings that the request brings, from now on."""
-    if not optimizer or (request.lr is None and not request.updates):
+def tune(
+    optimizer: torch.optim.Optimizer | None, model: nn.Module, lr: float | None, updates: Updates
+) -> None:
+    """Take on a rate and changed settings, if there are any, from now on."""
+    if not optimizer or (lr is None and not updates):
         return
-    keys = {tensor: key for key, tensor in named_state(model).items()} if request.updates else {}
+    keys = {tensor: key for key, tensor in named_state(model).items()} if updates else {}
     for group in optimizer.param_groups:
-        given = request.updates.get(keys.get(group["params"][0], ""), {})
+        given = updates.get(keys.get(group["params"][0], ""), {})
         known = group_settings(group)
         group.update((name, v) for name, v in with_tuples(given).items() if name in known)
-        if request.lr is not None:
-            group["lr"] = request.lr
+        if lr is not None:
+            group["lr"] = lr
 
 
 def describe(tensor: torch.Tensor) -> str:
     """Such as `8x64 float32`."""
     return f"{format_shape(tensor.shape)} {format_dtype(tensor.dtype)}"
-
-
-def _state_of(model: nn.Module) -> list[Any]:
-    return [*model.parameters(), *model.buffers()]

@@ -60,8 +60,8 @@ def _check_memory(plan: Plan, division: Division) -> None:
     limit = plan.options.memory_limit_bytes
     if limit is None:
         return
-    model = division.owner
-    counted = set(division.state(division.head, division.last))
+    model = division.program.recording.model
+    counted = set(division.state(model, division.head, division.last))
     others = {*model.parameters(), *model.buffers()} - counted
     held = sum(map(_stored_bytes, others))
     peak = (plan.device_memory_bytes or 0) + held

@@ -8,17 +8,32 @@ from partitioner.core.graph import Graph
 from partitioner.core.precision import Precision
 from partitioner.core.profile import Machine, Mode
 
+# The root of a place, and its keys.
+Address = tuple[str, tuple[str | int, ...]]
 Shapes = list[tuple[int, ...]]
 # For each parameter that trains, by key: its optimizer's class and its group's settings.
 Updates = dict[str, dict[str, Any]]
 
 
 class Blueprint(msgspec.Struct):
-    """A traced model in one mode: its graph, each node's settings, and each stage's nodes."""
+    """One traced path in one mode: its graph, each node's settings, and each stage's nodes.
 
+    The example's path has the `number` 0.
+    """
+
+    mode: Mode
+    number: int
     graph: Graph
     settings: list[dict[str, str]]
     stages: list[list[int]]
+
+
+class Entry(msgspec.Struct):
+    """A Python value and its place, as `values` writes them, or what a list `appends`."""
+
+    address: Address
+    value: Any
+    appends: bool = False
 
 
 class Mark(msgspec.Struct, array_like=True):
@@ -30,78 +45,125 @@ class Mark(msgspec.Struct, array_like=True):
 
 
 class Weights(msgspec.Struct):
-    """A mark for each key, and the kind of machine on which the model was built."""
+    """A mark for each key, and the kind of machine on which the model was built.
+
+    The keys in `extra` are not in the `state_dict`, and count only where the server uses them.
+    """
 
     platform: str
     marks: dict[str, Mark]
+    extra: dict[str, Mark] = {}
 
 
 class Open(msgspec.Struct):
     """The client chooses the key `session`. Unless `keep`, the trained tail is never saved.
 
     `optimizer_state` has a checksum for each entry of the state that the optimizer starts with.
-    Where the loss runs on the server, the message's tensors are the example's labels.
     """
 
     session: str
-    blueprints: dict[Mode, Blueprint]
+    blueprints: list[Blueprint]
     weights: Weights
     updates: Updates
     optimizer_state: dict[str, int]
-    loss_sample: list[float]
     precision: Precision
     keep: bool
 
 
 class Opened(msgspec.Struct):
     max_message_bytes: int
+    platform: str
     machine: Machine
 
 
-class Run(msgspec.Struct):
-    """Run the server's stage, or with `backward` finish a U-shaped step.
+class Put(msgspec.Struct):
+    """Settings and state for the client's own copy of the model. The message has their tensors."""
 
-    `sequence` rises with each request, so that one sent twice runs once. `resized` has the
-    example's and this call's length of each later input axis that differs, such as a sequence's.
-    `updates` is empty unless the client's optimizer has changed.
+    session: str
+    entries: list[Entry]
+
+
+class Sample(msgspec.Struct):
+    """Try the example's stage on the message's tensors, and leave no trace."""
+
+    session: str
+    mode: Mode
+    shapes: Shapes
+
+
+class Sampled(msgspec.Struct):
+    """Some values of each tensor, by its index in the graph."""
+
+    samples: dict[int, list[float]]
+
+
+class Trace(msgspec.Struct):
+    """Trace the path of a call that the client describes, as `retracing` explains.
+
+    `settings` are the values that the client has changed since it connected. `state` are the places
+    that traced code changes, with whether it reads them. Other paths than `kept` are forgotten.
+    """
+
+    session: str
+    blueprint: Blueprint
+    call: Any
+    settings: list[Entry]
+    state: list[tuple[Address, bool]]
+    old_state: list[Entry]
+    answers: dict[str, list[Any]]
+    kept: list[int] = []
+
+
+class Run(msgspec.Struct):
+    """Run the server's stage of the path `number`, or with `backward` finish a U-shaped step.
+
+    `sequence` rises with each request, so that one sent twice runs once. A `tentative` run can be
+    taken back by a request to `undo`. `updates` is empty unless the client's optimizer has changed.
     """
 
     session: str
     mode: Mode
-    batch_size: int
+    number: int = 0
     shapes: Shapes = []
     sequence: int = 0
     backward: bool = False
+    tentative: bool = False
+    undo: bool = False
     lr: float | None = None
     updates: Updates = {}
-    resized: list[tuple[int, int]] = []
 
 
 class Ran(msgspec.Struct):
-    """`stepped` is true if the request ended in a step of the server's optimizer."""
+    """`stepped` is true if the request ended in a step of the server's optimizer.
+
+    `state` is what the tail has changed. If the call takes another path, `other_path` says why,
+    and has the values that were found.
+    """
 
     compute_s: float
     shapes: Shapes = []
     stepped: bool = False
+    state: list[Entry] = []
+    other_path: tuple[str, dict[str, Any]] | None = None
 
 
 class Fetch(msgspec.Struct):
-    """Ask for the tail's tensors or its optimizer's state, from the one at position `start` on."""
+    """Ask for the tail's tensors, from the one at position `start` on.
+
+    Or for its `optimizer`'s state, or for the tensors of its own state that have the `numbers`.
+    """
 
     session: str
     start: int = 0
     optimizer: bool = False
+    numbers: list[int] = []
 
 
 class Fetched(msgspec.Struct):
-    """`attributes` has, by module, the plain attributes that the tail changed as it ran.
-
-    `steps` is how many the tail has been trained for.
-    """
+    """`steps` is how many the tail has been trained for."""
 
     remaining: int
     steps: int
-    attributes: dict[str, dict[str, Any]]
 
 
 class Load(msgspec.Struct):

@@ -19,7 +19,7 @@ from partitioner.runtime.connection import Connection
 from partitioner.runtime.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
-from partitioner.tracing.inputs import Signature, moved
+from partitioner.tracing.inputs import Signature
 from partitioner.tracing.templates import tensors_in
 from partitioner.workloads.stepping import move_modules
 from partitioner.workloads.workload import Workload, as_workload
@@ -31,14 +31,10 @@ class RemoteModel(nn.Module):
     It shares its layers with the model that it was given, whose head it trains in place.
     """
 
-    def __init__(
-        self, client: Client, work: Workload, mode: Mode, devices: tuple[torch.device, torch.device]
-    ) -> None:
-        """`devices` are that of the caller's tensors, and that of the head."""
+    def __init__(self, client: Client, work: Workload, mode: Mode) -> None:
         super().__init__()
         self.training = mode == "training"
         self._client = client
-        self._caller_device, self._head_device = devices
         named = work.labels is None and LABELS in Signature.of(work.model).positional
         self._model_takes_labels = named or LABELS in work.kwargs
         self._hook = None
@@ -54,10 +50,7 @@ class RemoteModel(nn.Module):
             raise PartitionerError(
                 "Train with step(..., labels=...), or call eval() for the model's output."
             )
-        if self._caller_device == self._head_device:
-            return self._client.infer(args, kwargs)
-        output = self._client.infer(*moved((args, kwargs), self._head_device))
-        return moved(output, self._caller_device)
+        return self._client.infer(args, kwargs)
 
     def train(self, mode: bool = True) -> "RemoteModel":
         """Choose between `step` and calls. Each module gets the mode that it was traced in."""
@@ -74,8 +67,6 @@ class RemoteModel(nn.Module):
         """
         if self._model_takes_labels and labels is not None:
             kwargs[LABELS] = labels
-        if self._caller_device != self._head_device:
-            args, kwargs, labels = moved((args, kwargs, labels), self._head_device)
         return self._client.step(args, kwargs, labels, lr)
 
     def fetch(self) -> dict[str, Any]:
@@ -145,8 +136,7 @@ def connect(
     if isinstance(at, Plan):
         mode, precision = mode or at.mode, precision or at.options.precision
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
-    inputs = tensors_in((work.args, work.kwargs))
-    tensors = (*work.model.parameters(), *inputs)
+    tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
     present = tensors[0].device if tensors else torch.device("cpu")
     here = present
     if device is not None:
@@ -155,11 +145,10 @@ def connect(
         here = head_device(at, present)
     if here != present:
         move_modules(work, here)
-    devices = (inputs[0].device if inputs else here, here)
     line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout)
     try:
         client = Client(TracedWorkload(work, here), line, at, chosen, precision or "fp32")
-        return RemoteModel(client, work, chosen, devices)
+        return RemoteModel(client, work, chosen)
     except BaseException:
         line.close()
         raise

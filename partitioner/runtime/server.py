@@ -22,13 +22,24 @@ from partitioner.profiling.machine import (
 )
 from partitioner.runtime import agreement, optimizer_state, security
 from partitioner.runtime.connection import Forgotten
-from partitioner.runtime.places import Places
 from partitioner.runtime.probing import answer_probe
-from partitioner.runtime.protocol import Close, Closed, Fetch, Load, Open, Opened, Run, Updates
+from partitioner.runtime.protocol import (
+    Close,
+    Closed,
+    Fetch,
+    Load,
+    Open,
+    Opened,
+    Put,
+    Run,
+    Sample,
+    Trace,
+    Updates,
+)
+from partitioner.runtime.seats import Seats
 from partitioner.runtime.session import Session
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.worker import Worker
-from partitioner.tracing.cutting import check_stages
 from partitioner.wire import transport
 from partitioner.wire.codec import decode, encode
 from partitioner.wire.transport import Message
@@ -73,9 +84,9 @@ class Server:
         check_writable(folder / "tail" if folder.exists() else folder)
         work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
         self._traced = TracedWorkload(work, choose_device(device))
-        self._places = Places(max_clients, folder)
+        self._seats = Seats(max_clients, folder)
         self._stopped = False
-        self.saved = self._places.saved
+        self.saved = self._seats.saved
         set_threads(threads)
         settle_allocator()
         self._prepare()
@@ -84,6 +95,9 @@ class Server:
         # Whatever touches a tensor runs on the worker: MPS must be used from one thread at a time.
         jobs = {
             "Open": self._open,
+            "Put": self._put,
+            "Sample": self._sample,
+            "Trace": self._trace,
             "Run": self._run,
             "Fetch": self._fetch,
             "Load": self._load,
@@ -119,7 +133,7 @@ class Server:
             return
         self._server.stop(_GRACE_S).wait()
         # If this raises, the tails that are left stay in memory for another `stop`.
-        self._worker.call(self._places.empty)
+        self._worker.call(self._seats.empty)
         self._worker.close()
         self._stopped = True
 
@@ -141,48 +155,65 @@ class Server:
             raise self._cannot["inference"]
 
     def _open(self, message: memoryview) -> Message:
-        request, labels = decode(message, Open, self._traced.device)
-        if request.session not in self._places:
-            self._check_agreement(request, labels)
-            self._places.make_room()
-            self._places.add(request.session, Session(self._traced, request))
-        return encode(Opened(self._max_message_bytes, self._machine), {})
+        request, _ = decode(message, Open)
+        if request.session not in self._seats:
+            self._check_agreement(request)
+            self._seats.make_room()
+            self._seats.add(
+                request.session, Session(self._traced, request, self._max_message_bytes)
+            )
+        return encode(Opened(self._max_message_bytes, self._weights.platform, self._machine), {})
 
-    def _check_agreement(self, request: Open, labels: dict[str, torch.Tensor]) -> None:
-        for mode, blueprint in request.blueprints.items():
-            if mode in self._cannot:
+    def _check_agreement(self, request: Open) -> None:
+        used: set[int] = set()
+        for blueprint in request.blueprints:
+            if (mode := blueprint.mode) in self._cannot:
                 raise PartitionerError(f"It cannot run {mode}. {self._cannot[mode]}")
             traced = self._traced.in_mode(mode)
-            graph = traced.program.graph
-            agreement.check_graph(blueprint, graph, traced.settings)
-            check_stages(graph, blueprint.stages, ["device", "server", "device"])
+            agreement.check_graph(blueprint, traced.program.graph, traced.settings)
+            used.update(id(t) for node in blueprint.stages[1] for t in traced.program.state(node))
             if mode == "training":
-                has_loss = len(graph.nodes) - 1 in blueprint.stages[1]
-                sample = agreement.sample_loss(traced.program, labels) if has_loss else []
-                agreement.check_training(request, self._updates, sample)
+                agreement.check_training(request, self._updates)
                 optimizer_state.check_same(request.optimizer_state, self._traced.state_checksums())
-        agreement.check_weights(request.weights, self._weights)
+        named = agreement.named_tensors(self._traced.work.model).items()
+        agreement.check_weights(
+            request.weights, self._weights, {k for k, t in named if id(t) in used}
+        )
+
+    def _put(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Put, self._traced.device)
+        self._seats.session(request.session).put(request, tensors)
+        return []
+
+    def _sample(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Sample, self._traced.device)
+        return self._seats.session(request.session).sample(request, tensors)
+
+    def _trace(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Trace, self._traced.device)
+        self._seats.session(request.session).trace(request, tensors)
+        return []
 
     def _run(self, message: memoryview) -> Message:
         request, tensors = decode(message, Run, self._traced.device)
-        return self._places.session(request.session).run(request, tensors)
+        return self._seats.session(request.session).run(request, tensors)
 
     def _fetch(self, message: memoryview) -> Message:
         request, _ = decode(message, Fetch)
-        return self._places.session(request.session).fetch(request)
+        return self._seats.session(request.session).fetch(request)
 
     def _load(self, message: memoryview) -> Message:
         request, tensors = decode(message, Load)
-        self._places.session(request.session).load(request, tensors)
+        self._seats.session(request.session).load(request, tensors)
         return []
 
     def _close(self, message: memoryview) -> Message:
         request, _ = decode(message, Close)
-        path = self._places.leave(request.session, request.fetched_steps)
+        path = self._seats.leave(request.session, request.fetched_steps)
         return encode(Closed(str(path) if path else None), {})
 
     def _beat(self, message: memoryview) -> Message:
-        self._places.hear(bytes(message).decode())
+        self._seats.hear(bytes(message).decode())
         return []
 
 

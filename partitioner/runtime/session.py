@@ -1,5 +1,6 @@
 """One client's part of the model on a server."""
 
+import copy
 import secrets
 import time
 from pathlib import Path
@@ -10,9 +11,11 @@ import torch
 
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import make_folder, write_atomically
+from partitioner.core.profile import Mode
 from partitioner.profiling.clocks import clock_for
 from partitioner.runtime import optimizer_state
-from partitioner.runtime.agreement import named_tensors
+from partitioner.runtime.agreement import check_graph, named_tensors
+from partitioner.runtime.comparison import sample_stage
 from partitioner.runtime.copies import copy_of
 from partitioner.runtime.division import (
     Division,
@@ -23,11 +26,27 @@ from partitioner.runtime.division import (
     tune,
     update,
 )
-from partitioner.runtime.protocol import Fetch, Fetched, Load, Open, Ran, Run
-from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.layers import plain_attributes, unwrap
+from partitioner.runtime.protocol import (
+    Fetch,
+    Fetched,
+    Load,
+    Open,
+    Put,
+    Ran,
+    Run,
+    Sample,
+    Sampled,
+    Trace,
+)
+from partitioner.runtime.residence import Residence
+from partitioner.runtime.retracing import trace_call
+from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.tracing.optimizers import OptimizerWatch, make_optimizer, put_state, retarget
+from partitioner.tracing.places import rebuild
+from partitioner.tracing.router import MOST_LATER_ROUTES
 from partitioner.tracing.stages import Tensors
+from partitioner.tracing.templates import OtherPath, Scope
+from partitioner.tracing.undo import Undo
 from partitioner.wire.codec import encode, in_parts
 from partitioner.wire.transport import Message
 
@@ -37,33 +56,38 @@ _FETCH_BYTES = 64_000_000
 class Session:
     """A training client gets weights of its own. Others share the server's, but not its buffers."""
 
-    def __init__(self, traced: TracedWorkload, request: Open) -> None:
-        work, self._now_s = traced.work, clock_for(traced.device).now_s
-        self._precision, self._keep = request.precision, request.keep
+    def __init__(self, traced: TracedWorkload, request: Open, max_message_bytes: int) -> None:
+        work = traced.work
+        self._traced = traced
+        self._now_s = clock_for(traced.device).now_s
+        self._precision = request.precision
+        self._keep = request.keep
+        self._max_message_bytes = max_message_bytes
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
         self._steps = 0
         self._sequence = 0
         self._outcome: Message | Exception = PartitionerError("Requests are counted from 1.")
-        self._forward: tuple[Tensors, Tensors] | None = None
-
-        trained: list[torch.Tensor] = []
-        if blueprint := request.blueprints.get("training"):
-            program = traced.in_mode("training").program
-            trained = [tensor for node in blueprint.stages[1] for tensor in program.state(node)]
-        copies: dict[int, Any] = {id(p): p for p in work.model.parameters()}
-        for tensor in trained:
-            copies.pop(id(tensor), None)
-        self._original = work.model
-        self._model = copy_of(work.model, copies)
+        self._forward: tuple[Division, Tensors, Tensors] | None = None
+        self._undo: Undo | None = None
         self._divisions = {
-            mode: Division(traced.in_mode(mode), b.stages, self._model)
-            for mode, b in request.blueprints.items()
+            (b.mode, 0): Division(traced.in_mode(b.mode), b.stages) for b in request.blueprints
         }
-        self._tail: set[torch.Tensor] = set()
-        parameters = (tensor for tensor in trained if isinstance(tensor, torch.nn.Parameter))
-        self._optimizer = make_optimizer(work.optimizer, parameters)
-        if division := self._divisions.get("training"):
-            self._tail = set(division.state(division.remote))
+        # Each division that has trained here, whose weights make up the tail.
+        self._trained = [d for d in self._divisions.values() if d.traced.mode == "training"]
+
+        # Another path may use weights that the example does not. Those are the server's too.
+        here = {t for d in self._trained for t in d.state(work.model, d.head, d.last)}
+        trained = [p for p in work.model.parameters() if self._trained and p not in here]
+        tree = Scope(work.model, {}, {})
+        written = (s.fill(tree) for d in self._divisions.values() for s in d.remote.changing)
+        own = set(map(id, (*trained, *written)))
+        copies: dict[int, Any] = {id(p): p for p in work.model.parameters() if id(p) not in own}
+        self._model = copy_of(work.model, copies)
+        self._roots = roots_of(self._model, self._copy_of_loss(copies))
+        self._residence = Residence(self._roots, traced.vocabulary, traced.device)
+        self._residence.follow(list(self._divisions.values()))
+
+        self._optimizer = make_optimizer(work.optimizer, trained)
         if self._optimizer:
             pairs = zip(work.model.parameters(), self._model.parameters(), strict=True)
             retarget(self._optimizer, dict(pairs))
@@ -71,6 +95,60 @@ class Session:
         if self._optimizer and isinstance(work.optimizer, torch.optim.Optimizer):
             self._optimizer_watch = OptimizerWatch(work.optimizer)
         self.heard_s = time.monotonic()
+
+    def _copy_of_loss(self, copies: dict[int, Any]) -> Any:
+        """A loss may keep state, or be told of a new setting, so each client has its own."""
+        if not any(division.loss_is_remote for division in self._trained):
+            return None
+        loss = self._traced.work.loss
+        return (
+            copy_of(loss, copies)
+            if isinstance(loss, torch.nn.Module)
+            else copy.deepcopy(loss, copies)
+        )
+
+    def put(self, request: Put, tensors: Named) -> None:
+        """Take on settings and state that the client has changed."""
+        self._residence.put(request.entries, tensors)
+
+    def sample(self, request: Sample, tensors: Named) -> Message:
+        """What the example's stage makes of the client's tensors."""
+        division = self._division(request.mode, 0)
+        shapes = division.check_arrival(tensors, request.shapes)
+        inputs = division.leaves(tensors, division.up)
+        samples, _ = sample_stage(division, self._model, self._roots, inputs, shapes)
+        return encode(Sampled(samples), {})
+
+    def trace(self, request: Trace, tensors: Named) -> None:
+        """Learn another path, if the server's own model takes it too."""
+        blueprint = request.blueprint
+        self._division(blueprint.mode, 0)
+        if blueprint.number < 1 or len(request.kept) > MOST_LATER_ROUTES:
+            raise PartitionerError(f"A client may have {MOST_LATER_ROUTES} other paths in a mode.")
+        overrides = {
+            place: rebuild(place.get(self._roots), _detached) for place in self._residence.changed
+        }
+        traced = trace_call(self._traced, request, tensors, overrides, self._max_message_bytes)
+        check_graph(blueprint, traced.program.graph, traced.settings)
+        division = Division(traced, blueprint.stages, blueprint.number)
+        self._divisions = {
+            (mode, number): known
+            for (mode, number), known in self._divisions.items()
+            if mode != blueprint.mode or number in (0, *request.kept)
+        }
+        self._divisions[blueprint.mode, blueprint.number] = division
+        if blueprint.mode == "training" and not self._tail().issuperset(
+            division.state(self._model, division.remote)
+        ):
+            self._trained.append(division)
+        self._residence.follow(list(self._divisions.values()))
+
+    def _division(self, mode: Mode, number: int) -> Division:
+        if (mode, 0) not in self._divisions:
+            raise PartitionerError("This client connected for inference.")
+        if (mode, number) not in self._divisions:
+            raise PartitionerError(f"It has not traced a path with the number {number}.")
+        return self._divisions[mode, number]
 
     def run(self, request: Run, tensors: Named) -> Message:
         """The reply to one request. One that is sent again gets the same reply, or error."""
@@ -93,9 +171,9 @@ class Session:
         return self._outcome
 
     def _run(self, request: Run, tensors: Named) -> Message:
-        if request.mode not in self._divisions:
-            raise PartitionerError("This client connected for inference.")
-        division = self._divisions[request.mode]
+        division = self._division(request.mode, request.number)
+        if request.undo:
+            return encode(self._take_back(), {})
         if request.mode == "inference":
             with torch.no_grad():
                 return self._run_forward(division, request, tensors)
@@ -106,33 +184,56 @@ class Session:
                     "Its optimizer was given state after this client connected. Fetch the tail, "
                     "and connect again with that state in the client's optimizer."
                 )
-        tune(self._optimizer, self._model, request)
+        tune(self._optimizer, self._model, request.lr, request.updates)
         run = self._run_backward if request.backward else self._run_forward
         return run(division, request, tensors)
 
     def _run_forward(self, division: Division, request: Run, tensors: Named) -> Message:
-        shapes = division.check_arrival(tensors, request)
-        start_s, training = self._now_s(), request.mode == "training"
-        division.set_flags()
-        division.premises.check()
+        shapes = division.check_arrival(tensors, request.shapes)
+        start_s = self._now_s()
+        division.set_flags(self._model)
         inputs = division.leaves(tensors, division.up)
         protect = [slot for slot in division.remote.overwritten if inputs[slot].requires_grad]
-        outputs = division.remote.run(self._model, inputs, shapes, protect=protect)
+        self._undo = Undo(division.remote, self._model, self._roots) if request.tentative else None
+        try:
+            outputs = division.remote.run(
+                self._model, inputs, shapes, protect=protect, roots=self._roots
+            )
+        except OtherPath as failure:
+            header = self._take_back()
+            header.other_path = (str(failure), failure.found)
+            return encode(header, {})
+        except Exception as error:
+            if self._undo:
+                self._undo.restore()
+            cause = f"The call failed: {first_line(error)} {division.unlike_the_example(tensors)}"
+            raise PartitionerError(cause.strip()) from None
         reply = {name: outputs[slot] for name, slot in division.down.items()}
-        if training and division.loss_is_remote:
-            pairs = [(loss, torch.ones_like(loss)) for loss in reply.values()]
-            return self._finish(division, inputs, pairs, start_s, reply)
-        if training:
-            self._forward = inputs, outputs
-        header = Ran(
-            self._now_s() - start_s, [tuple(shapes[slot]) for slot in division.shapes_down]
-        )
+        header = Ran(0.0, [tuple(shapes[slot]) for slot in division.shapes_down])
+        if division.loss_is_remote:
+            assert division.loss_slot is not None
+            loss = outputs[division.loss_slot]
+            self._step([(loss, torch.ones_like(loss))])
+            header.stepped = True
+            reply |= gradients(inputs, division.up)
+        elif request.mode == "training":
+            self._forward = division, inputs, outputs
+        header.state = self._residence.report(division)
+        header.compute_s = self._now_s() - start_s
         return encode(header, reply, self._precision, division.exact)
 
+    def _take_back(self) -> Ran:
+        """Undo the latest run, if it was tentative."""
+        if self._undo:
+            self._undo.restore()
+        self._undo = None
+        self._forward = None
+        return Ran(0.0, state=self._residence.report())
+
     def _run_backward(self, division: Division, request: Run, tensors: Named) -> Message:
-        if self._forward is None:
+        if self._forward is None or self._forward[0] is not division:
             raise PartitionerError("A backward call needs a forward call before it.")
-        inputs, outputs = self._forward
+        _, inputs, outputs = self._forward
         pairs = []
         for name, gradient in tensors.items():
             output = outputs.get(division.down.get(name, -1))
@@ -142,16 +243,13 @@ class Session:
                 )
             pairs.append((output, gradient))
         self._forward = None
-        return self._finish(division, inputs, pairs, self._now_s(), {})
+        start_s = self._now_s()
+        self._step(pairs)
+        header = Ran(self._now_s() - start_s, stepped=True, state=self._residence.report())
+        return encode(header, gradients(inputs, division.up), self._precision, division.exact)
 
-    def _finish(
-        self,
-        division: Division,
-        inputs: Tensors,
-        pairs: list[tuple[torch.Tensor, torch.Tensor]],
-        start_s: float,
-        loss: Named,
-    ) -> Message:
+    def _step(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._undo = None
         try:
             backward(pairs)
         except BaseException:
@@ -159,20 +257,21 @@ class Session:
             raise
         update(self._optimizer)
         self._steps += 1
-        header = Ran(self._now_s() - start_s, stepped=True)
-        tensors = gradients(inputs, division.up) | loss
-        return encode(header, tensors, self._precision, {*division.exact, *loss})
 
     def fetch(self, request: Fetch) -> Message:
-        """The next part of the tail, or of its optimizer's state."""
-        if request.optimizer:
-            state = optimizer_state.flatten(self._optimizer, self._model, self._tail)
+        """The next part of the tail, of its optimizer's state, or of its own state."""
+        if request.numbers:
+            state = self._residence.tensors(request.numbers)
+        elif request.optimizer:
+            state = optimizer_state.flatten(self._optimizer, self._model, self._tail())
         else:
-            state = self._tail_state()
+            # The client's mirror has the state that was reported.
+            reported = {id(place.get(self._roots)) for place in self._residence.changed}
+            named, tail = named_tensors(self._model).items(), self._tail()
+            state = {key: t for key, t in named if t in tail and id(t) not in reported}
         remaining = dict(list(state.items())[request.start :])
         part = next(in_parts(remaining, _FETCH_BYTES))
-        header = Fetched(len(remaining) - len(part), self._steps, self._changed_attributes())
-        return encode(header, part)
+        return encode(Fetched(len(remaining) - len(part), self._steps), part)
 
     def load(self, request: Load, tensors: Named) -> None:
         """Take on part of the state of the client's optimizer."""
@@ -185,10 +284,10 @@ class Session:
         """Write the tail under the model's own keys, if it has had more than `fetched_steps`."""
         if not self._keep or self._steps == fetched_steps:
             return None
-        original = self._original.state_dict()
+        original, tail = self._traced.work.model.state_dict(), self._tail()
         tensors = {}
         for key, tensor in self._model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, torch.Tensor) or tensor not in self._tail:
+            if not isinstance(tensor, torch.Tensor) or tensor not in tail:
                 continue
             # safetensors holds no sparse tensors. The client still has those that did not change.
             if tensor.layout != torch.strided and _same_sparse(tensor, original[key]):
@@ -201,18 +300,15 @@ class Session:
         )
         return folder / self._name
 
-    def _changed_attributes(self) -> dict[str, dict[str, Any]]:
-        changed = {}
-        pairs = zip(
-            unwrap(self._model).named_modules(), unwrap(self._original).modules(), strict=True
-        )
-        for (path, own), original in pairs:
-            if found := plain_attributes(own).items() - plain_attributes(original).items():
-                changed[path] = dict(found)
-        return changed
+    def _tail(self) -> set[torch.Tensor]:
+        """As they are now: a step may have put other tensors in the place of buffers."""
+        return {
+            t for division in self._trained for t in division.state(self._model, division.remote)
+        }
 
-    def _tail_state(self) -> Named:
-        return {key: t for key, t in named_tensors(self._model).items() if t in self._tail}
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _same_sparse(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -1,25 +1,34 @@
 """A workload as one side of a connection knows it."""
 
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.protocol import Updates, Weights
+from partitioner.runtime.values import Vocabulary, vocabulary_of
 from partitioner.tracing.attributes import LATE_SWITCH
+from partitioner.tracing.layers import unwrap
 from partitioner.tracing.optimizers import make_optimizer, refuse_hooks
+from partitioner.tracing.places import LOSS, MODEL, Roots
 from partitioner.tracing.program import Program
+from partitioner.tracing.router import Detour
 from partitioner.tracing.sandbox import Sandbox, collector_paused
+from partitioner.tracing.settings import node_settings
+from partitioner.tracing.templates import holes
 from partitioner.workloads.stepping import enter_mode, trace_step
 from partitioner.workloads.workload import Workload
 
 
 class TracedMode(NamedTuple):
-    """One mode's program, each module's `training` flag in it, and what both sides compare."""
+    """A program in one mode, each module's `training` flag in it, and what both sides compare."""
 
+    mode: Mode
     program: Program
     flags: list[bool]
     settings: list[dict[str, str]]
@@ -29,36 +38,61 @@ class TracedWorkload:
     """A workload whose model is on `device`. Each mode is traced once, for any number of cuts."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
-        self.work, self.device = work, device
+        self.work = work
+        self.device = device
+        self.roots = roots_of(work.model, work.loss)
         self._modes: dict[Mode, TracedMode | PartitionerError] = {}
+        # The layers that were in eval mode at the start, which training leaves so.
+        self._first_flags = [module.training for module in work.model.modules()]
 
     def in_mode(self, mode: Mode) -> TracedMode:
         """The trace of that mode. If it failed once, it fails in the same way again."""
         if mode not in self._modes:
             try:
-                self._modes[mode] = self._trace(mode)
+                self._modes[mode] = self._trace(self.work, mode, None)
             except PartitionerError as error:
                 self._modes[mode] = error
         if isinstance(found := self._modes[mode], PartitionerError):
             raise found
         return found
 
-    def _trace(self, mode: Mode) -> TracedMode:
-        work = self.work
+    def again(self, mode: Mode, detour: Detour) -> TracedMode:
+        """The trace of another call than the example."""
+        args, kwargs, labels = detour.call
+        return self._trace(
+            replace(self.work, args=args, kwargs=kwargs, labels=labels), mode, detour
+        )
+
+    def _trace(self, work: Workload, mode: Mode, detour: Detour | None) -> TracedMode:
         with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
+            for module, training in zip(work.model.modules(), self._first_flags, strict=True):
+                module.training = training
             if changed := enter_mode(work, mode, sandbox):
                 call = "train" if mode == "training" else "eval"
                 raise PartitionerError(
                     f"The model's own {call}() changes {changed}, which cannot be kept alike on "
                     f"two machines. Call model.{call}() before serving and connecting."
                 )
-            program = trace_step(work, mode, self.device, sandbox)
+            program = trace_step(work, mode, self.device, sandbox, detour=detour)
             flags = {module: module.training for module in work.model.modules()}
         for note in program.graph.notes:
             if LATE_SWITCH in note:
                 raise PartitionerError(f"{note} Two machines cannot follow that.")
-        settings = agreement.node_settings(program, flags)
-        return TracedMode(program, list(flags.values()), settings)
+        return TracedMode(mode, program, list(flags.values()), node_settings(program, flags))
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The texts, classes and other objects in the example, and in the state that it leaves."""
+        known = [self.work.args, self.work.kwargs, self.work.labels]
+        for traced in self._modes.values():
+            if isinstance(traced, TracedMode):
+                recording = traced.program.recording
+                known += recording.state_values.values()
+                known += [place.get(self.roots) for place in recording.state]
+                stored = (hole for effect in recording.effects for hole in holes(effect.value))
+                known += [part for hole in stored for part in hole.parts()]
+                known += [effect.value for effect in recording.effects]
+        return vocabulary_of(*known)
 
     def updates(self) -> Updates:
         """How the workload's optimizer, as it now is, treats each parameter."""
@@ -77,3 +111,8 @@ class TracedWorkload:
     def weights(self) -> Weights:
         """Their fingerprint, when it was first wanted."""
         return agreement.fingerprint(self.work.model)
+
+
+def roots_of(model: nn.Module, loss: Any) -> Roots:
+    """Where the places of a model and of its loss start."""
+    return {MODEL: unwrap(model)} | ({} if loss is None else {LOSS: loss})

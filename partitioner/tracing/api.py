@@ -1,18 +1,27 @@
 """Tracing and splitting, as users call them."""
 
+import functools
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph
 from partitioner.core.plan import Plan
-from partitioner.tracing.cutting import Cut, same_cut, stages_at
-from partitioner.tracing.halves import Half, make_halves
+from partitioner.tracing.attempt import Subject
+from partitioner.tracing.cutting import Cut, Homes, no_such_cut, same_cut, stages_at
+from partitioner.tracing.halves import Half, make_halves, paths_used, take_on
 from partitioner.tracing.inputs import as_arguments
+from partitioner.tracing.layers import unwrap
 from partitioner.tracing.modes import switch
+from partitioner.tracing.places import MODEL
 from partitioner.tracing.program import Program
-from partitioner.tracing.running import record
+from partitioner.tracing.relay import Relay
+from partitioner.tracing.route import Route
+from partitioner.tracing.router import Detour, Router
+from partitioner.tracing.running import record, record_this_call
 from partitioner.tracing.sandbox import Sandbox, collector_paused
 
 
@@ -24,12 +33,19 @@ def trace_program(
     *,
     training: bool | None = None,
     no_grad: bool = False,
+    detour: Detour | None = None,
 ) -> Program:
-    """Trace the model as it is or, with `training`, after a call of its `train`."""
-    with Sandbox(model) as sandbox:
+    """Trace the model as it is or, with `training`, after a call of its `train`.
+
+    With a `detour`, trace its very next call, and not its usual one.
+    """
+    subject = Subject(model, *as_arguments(args, kwargs), no_grad=no_grad)
+    with Sandbox(None if training is None else model) as sandbox:
         if training is not None:
             switch(model, sandbox, training=training)
-        return Program(record(model, *as_arguments(args, kwargs), sandbox, no_grad=no_grad))
+        if detour is None:
+            return Program(record(subject, sandbox))
+        return Program(record_this_call(subject, detour.state, answers=detour.answers))
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Any = None) -> Graph:
@@ -44,30 +60,73 @@ def split(model: nn.Module, args: Any = (), kwargs: Any = None, *, at: Cut) -> t
     `at` is a plan or a node's name. A plan with three stages, or two names, give three modules.
     They share the model's parameters.
     """
-    programs, failure = [trace_program(model, args, kwargs)], ""
-    first = programs[0].recording
-    # Where the model's own code asks about its mode or gradients, each answer has its own steps.
-    modes = [None, *(m for m in (True, False) if set(first.modes.values()) - {m})]
-    for training in modes:
-        try:
-            if training is not None:
-                programs.append(trace_program(model, args, kwargs, training=training))
-            if programs[-1].recording.asks_about_gradients:
-                programs.append(trace_program(model, args, kwargs, training=training, no_grad=True))
-        except PartitionerError as error:
-            failure = f"The model could not be traced in that mode. {error}"
+    programs = _programs_to_expect(model, args, kwargs)
     if isinstance(at, Plan):
         wanted = at.mode == "training"
         programs.sort(
             key=lambda p: (p.recording.training != wanted, p.recording.pretends_no_grad == wanted)
         )
-    cuts = [(programs[0], stages_at(programs[0].graph, at))]
+    return split_programs(programs, stages_at(programs[0].graph, at), at)
+
+
+def split_programs(programs: list[Program], stages: list[list[int]], at: Cut) -> tuple[Half, ...]:
+    """Halves for the cut `stages` of the first program, which also run the others that have it."""
+    model, routes = programs[0].recording.model, [Route(programs[0], stages)]
     for other in programs[1:]:
-        if stages := same_cut(other, *cuts[0], at):
-            cuts.append((other, stages))
-        else:
-            failure = (
-                "In this mode the model has no such cut: weights or a private input would change "
-                f"sides. Split it again in this mode. {' '.join(other.graph.notes[:1])}".strip()
-            )
-    return make_halves(cuts, failure)
+        if found := same_cut(other, programs[0], stages, at):
+            with suppress(PartitionerError):
+                routes.append(Route(other, found, len(routes)))
+    router = Router(routes, {MODEL: unwrap(model)}, None)
+    relay = Relay(router)
+    router.retrace = _Retracer(relay, at)
+    return make_halves(model, relay)
+
+
+def _programs_to_expect(model: nn.Module, args: Any, kwargs: Any) -> list[Program]:
+    """A trace for each case that is sure to come up, so that copies of the halves have them."""
+    first = trace_program(model, args, kwargs)
+    programs = [first]
+    read_modes = set(first.recording.modes.values())
+    for training in [None, *(mode for mode in (True, False) if read_modes - {mode})]:
+        traced = functools.partial(trace_program, model, args, kwargs, training=training)
+        # If a mode cannot be traced, a call in that mode says why.
+        with suppress(PartitionerError):
+            usual = [first if training is None else traced()]
+            if usual[0].recording.asks_about_gradients:
+                usual.append(traced(no_grad=True))
+            programs += [program for program in usual if program is not first]
+            for recording in (p.recording for p in usual if p.recording.state_values):
+                very_next = Detour((args, kwargs, None), recording.state, {})
+                programs.append(traced(no_grad=recording.pretends_no_grad, detour=very_next))
+    return programs
+
+
+class _Retracer:
+    """Traces a call that fits no known route, and gives the halves their stages of the new one."""
+
+    def __init__(self, relay: Relay, at: Cut) -> None:
+        self._relay = relay
+        self._at = at
+
+    def __call__(self, detour: Detour, number: int) -> Route:
+        first, legs = self._relay.router.first[0], self._relay.legs
+        model, no_grad = first.program.recording.model, not torch.is_grad_enabled()
+        for leg in legs:
+            leg.twin.follow(leg.half)
+        homes: Homes = {}
+        for leg in legs:
+            for tensor in (*leg.half.parameters(), *leg.half.buffers()):
+                homes.setdefault(id(tensor), set()).add(leg.position)
+        with Sandbox(model):
+            for leg in reversed(legs):
+                leg.twin.impose(leg.half)
+            program = trace_program(model, *detour.call[:2], no_grad=no_grad, detour=detour)
+        stages = same_cut(program, first.program, first.stages, self._at, homes)
+        route = stages and Route(program, stages, number)
+        if not route or any(
+            () in paths_used(route, leg.position) and leg.owner is leg.half for leg in legs
+        ):
+            raise no_such_cut(program.graph, "Split it again")
+        for leg in legs:
+            take_on(leg, model, [route], paths_used(route, leg.position))
+        return route

@@ -1,77 +1,178 @@
-"""Watching the Python state that a model's code reads and writes, which steps cannot repeat."""
+"""Watching the Python values that a model's code reads and changes. `state` says what follows."""
 
+import functools
 import random
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from partitioner.tracing.journal import Call
-from partitioner.tracing.recorder import Recorder
-from partitioner.tracing.templates import leaves
+from partitioner.tracing import places
+from partitioner.tracing.bytecode import is_appending, mentions
+from partitioner.tracing.journal import Call, Journal
+from partitioner.tracing.layers import TORCHS_OWN, hook_tables
+from partitioner.tracing.looks import Look
+from partitioner.tracing.origins import caller, is_models_file
+from partitioner.tracing.places import ALL, ARGUMENTS, MISSING, Outside, Place, Roots
+from partitioner.tracing.reach import Reach
+from partitioner.tracing.state import Touch
 
-_TORCHS_OWN = {*vars(nn.Module()), "__dict__", "__class__"}
-_PLAIN = (bool, int, float, str, type(None))
 LATE_SWITCH = "it changes a mode that it has used, for its next call"
+_NOT_THE_MODELS = (TORCHS_OWN | set(dir(nn.Module))) - {"forward", "training"}
 
 
 class AttributeWatch:
-    """Hears of each attribute of a module as it is read or set."""
+    """Hears of each attribute of a module as it is read or set, and of each call.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._journal = recorder, recorder.journal
+    `state` are the places that an earlier run found traced code to change. Any other change keeps
+    its module whole, unless that is the model itself.
+    """
+
+    def __init__(self, journal: Journal, roots: Roots, state: Collection[Place]) -> None:
+        self._journal = journal
+        self._arguments = roots[ARGUMENTS]
+        self.reach = Reach(journal.names.paths, journal.sandbox.restore_later)
         # A model that seeds and draws could otherwise end on the state that its last call left.
         random.random(), np.random.random()
         self._random_state = _random_state()
-        self._read: set[tuple[int, str]] = set()
-        # What the model set on itself, and what that held at the time.
-        self._assigned: dict[tuple[int, str], tuple[Any, list[Any]]] = {}
-        # For each open call, the objects that it has read, and what they held at the time.
-        self._objects: dict[Call, dict[str, tuple[Any, list[Any]]]] = {}
+        self._state = {(id(place.holder(roots)), place.keys[-1]) for place in state}
+        self._state_holders = {holder for holder, _ in self._state}
+        self._within_state = {id(v) for p in state for _, v in places.walk(p, p.get(roots))}
+        self._written: set[tuple[int, Any]] = set()
+        # For each open call: its touches, and looks at all that its module has.
+        self._touches: dict[Call, dict[Any, Touch]] = {}
+        self._whole_looks: dict[Call, list[Look]] = {}
+        # What to do when the model itself is about to return.
+        self.on_return: Callable[[], None] = lambda: None
+
+    def module_begins(self, module: nn.Module) -> None:
+        """The innermost call is of this module."""
+        place = self._journal.names.place(module)
+        buffers = Look.at(place.child("_buffers"), module._buffers)
+        self._whole_looks[self._journal.calls[-1]] = [Look.at(place, module), buffers]
+        for table in hook_tables(module):
+            for hook in table.values():
+                self.code_begins(Place(Outside(hook, "a hook")), hook)
+        for name, value in self._arguments.items() if len(self._journal.calls) == 1 else ():
+            self.code_begins(Place(ARGUMENTS, (name,)), value)
+
+    def code_begins(self, place: Place, value: Any) -> None:
+        """The running code has `value` at hand, and so all that it leads to."""
+        reached, code = self.reach.of(place, value)
+        # Steps that draw from one of torch's generators hold it, and so advance it themselves.
+        for found in (r for r in reached if not isinstance(r.holder, torch.Generator)):
+            key = (id(found.holder), found.keys, found.appends)
+            self._touch(key, found.place, found.holder, found.keys, appends=found.appends)
+        self._journal.code += code
 
     def read(self, module: nn.Module, name: str) -> None:
         """The running code is about to read an attribute."""
-        journal, key, attributes = self._journal, (id(module), name), vars(module)
-        path, value = journal.names.paths[id(module)], attributes.get(name)
-        if key in self._assigned:
-            if journal.calls[-1].label:
-                journal.keep_whole(f"it hands a submodule the attribute {name}", since=-1)
+        if name in _NOT_THE_MODELS:
             return
-        self._read.add(key)
+        journal, attributes = self._journal, vars(module)
         if name == "training":
-            if path not in journal.forced_modes:
+            if (path := journal.names.paths[id(module)]) not in journal.forced_modes:
                 journal.modes.append((path, attributes[name]))
-        elif name in attributes and name not in _TORCHS_OWN:
-            if type(value) in _PLAIN:
-                journal.settings.append((path, name, value))
-            elif not isinstance(value, torch.Tensor) and not callable(value):
-                objects = self._objects.setdefault(journal.calls[-1], {})
-                if (label := ".".join((*path, name))) not in objects:
-                    objects[label] = (value, _content(value))
+            return
+        if name in module._modules or name in module._parameters:
+            return
+        place, holder = self._holder_of(module, name)
+        if (id(holder), name) in self._touches.get(journal.calls[-1], ()):
+            return
+        value = places.entry(holder, name)
+        is_new = (id(holder), name) in self._written
+        if isinstance(value, places.SEQUENCES) and not is_new and is_appending(name):
+            self._touch((id(value), "appends"), place.child(name), value, (ALL,), appends=True)
+            return
+        touch = self._touch((id(holder), name), place, holder, (name,))
+        if type(value) in places.PLAIN or is_new:
+            return
+        if value is MISSING:
+            self._read_from_class(type(module), name)
+            return
+        self.code_begins(place.child(name), value)
+        # A cache that an earlier call has filled is state, as it was before that call.
+        holds_tensors = any(torch.is_tensor(part) for _, part in places.children(name, value))
+        if holds_tensors and holder is module and name in _stored_by_caller():
+            self._note_change(touch, name, f"it sets the attribute {name} as it runs")
+
+    def _read_from_class(self, kind: type, name: str) -> None:
+        if base := _defining_class(kind, name):
+            place = Place(Outside(base, base.__name__))
+            self._touch((id(base), name), place, base, (name,))
+            self.code_begins(place.child(name), vars(base)[name])
 
     def written(self, module: nn.Module, name: str, value: Any) -> None:
-        """Steps repeat a change of mode, and a result that the model leaves on itself.
-
-        Any other attribute may be state, and the module that sets it stays whole.
-        """
-        journal, key = self._journal, (id(module), name)
-        if name != "training" and getattr(module, name, self) is value:
-            return
-        journal.calls[-1].has_effects = True
-        by_model_on_itself = not (journal.calls[-1].label or journal.names.labels[id(module)])
-        is_state = name in module._buffers or isinstance(value, nn.Parameter | nn.Module)
+        """The running code is about to set an attribute. Steps repeat a change of mode."""
+        journal = self._journal
         if name == "training":
+            journal.calls[-1].has_effects = True
             path = journal.names.paths[id(module)]
             journal.forced_modes[path] = value
             for k in range(len(path) + 1):
                 if (since := journal.ran_unforced.get(path[:k])) is not None:
                     journal.keep_whole(LATE_SWITCH, since=since)
-        elif by_model_on_itself and not is_state and key not in self._read:
-            self._assigned[key] = (value, _content(value))
-            self._recorder.assignment(name, value)
-        else:
-            journal.keep_whole(f"it sets the attribute {name} as it runs")
+            return
+        reason = f"it sets the attribute {name} as it runs"
+        if isinstance(value, nn.Parameter | nn.Module) or name in module._parameters:
+            if getattr(module, name, MISSING) is not value:
+                journal.calls[-1].has_effects = True
+                journal.keep_whole(reason)
+            return
+        place, holder = self._holder_of(module, name)
+        touch = self._touch((id(holder), name), place, holder, (name,), blind=True)
+        if not places.same(places.entry(holder, name), value) or (id(holder), name) in self._state:
+            self._written.add((id(holder), name))
+            self._note_change(touch, name, reason)
+
+    def _holder_of(self, module: nn.Module, name: str) -> tuple[Place, Any]:
+        place = self._journal.names.place(module)
+        if name in module._buffers:
+            return place.child("_buffers"), module._buffers
+        return place, module
+
+    def _touch(
+        self,
+        key: Any,
+        place: Place,
+        holder: Any,
+        keys: tuple[Any, ...] | None,
+        *,
+        blind: bool = False,
+        appends: bool = False,
+    ) -> Touch:
+        """The innermost call's touch with that key, which is made when it first comes up."""
+        call = self._journal.calls[-1]
+        own = self._touches.setdefault(call, {})
+        if key not in own:
+            look = Look.at(place, holder, keys)
+            own[key] = Touch(look, blind=blind or appends, appends=appends)
+            self._journal.touches.append(own[key])
+            if appends:
+                self.reach.look(place, holder)
+            elif not look.complete and not isinstance(place.root, str):
+                self._journal.sandbox.restore_later(look)
+            call.shares_state |= self._is_state(holder, keys)
+        return own[key]
+
+    def _is_state(self, holder: Any, keys: Collection[Any] | None) -> bool:
+        if id(holder) in self._within_state:
+            return True
+        if keys is None:
+            return id(holder) in self._state_holders
+        return any((id(holder), key) in self._state for key in keys)
+
+    def _note_change(self, touch: Touch, key: Any, reason: str) -> None:
+        journal, holder = self._journal, touch.look.holder
+        call = journal.calls[-1]
+        touch.changed.add(key)
+        call.has_effects = True
+        is_state = self._is_state(holder, [key])
+        call.shares_state |= is_state
+        if isinstance(holder, places.SEALED) or (call.label and not is_state):
+            journal.keep_whole(reason)
 
     def notice_random_draws(self) -> None:
         """Blame the innermost call for any since the last look."""
@@ -84,29 +185,34 @@ class AttributeWatch:
         """The innermost call is about to return."""
         journal, call = self._journal, self._journal.calls[-1]
         self.notice_random_draws()
+        # `register_buffer` and `del` change a module without setting an attribute.
+        for look in self._whole_looks.pop(call, ()):
+            for key in look.changed_keys():
+                if key not in TORCHS_OWN and (id(look.holder), key) not in self._written:
+                    self._written.add((id(look.holder), key))
+                    old = {key: look.entries.get(key, MISSING)}
+                    touch = self._touch((id(look.holder), key), look.place, look.holder, (key,))
+                    touch.look.entries = old
+        for touch in self._touches.pop(call, {}).values():
+            for key in touch.look.changed_keys():
+                name = touch.look.place.child(key).name
+                self._note_change(touch, key, f"it changes {name} as it runs")
         if call is journal.calls[0]:
             if any(journal.forced_modes.get(path, mode) != mode for path, mode in journal.modes):
                 journal.mark(call, LATE_SWITCH)
-            for (_, name), (value, content) in self._assigned.items():
-                if content != _content(value):
-                    self._recorder.assignment(name, value)
-        for label, (value, content) in self._objects.pop(call, {}).items():
-            # Hooks often collect tensors in the model's dict, where nothing old is read.
-            collects = type(value) is dict and all(map(torch.is_tensor, value.values()))
-            if content != _content(value) and not (
-                collects and not call.label and not journal.uses_constants()
-            ):
-                call.has_effects = True
-                journal.mark(call, f"it changes {label} as it runs")
+            self.on_return()
 
 
-def _content(value: Any) -> list[Any]:
-    def mark(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic):
-            return hash(leaf.tobytes())
-        return repr(leaf) if type(leaf) in _PLAIN else id(leaf) if torch.is_tensor(leaf) else None
+@functools.lru_cache(maxsize=4096)
+def _defining_class(kind: type, name: str) -> type | None:
+    """The class that has the attribute, unless that is one of torch's."""
+    base = next((base for base in kind.__mro__ if name in vars(base)), None)
+    return None if base is None or base.__module__.startswith("torch.") else base
 
-    return list(map(mark, leaves(value)))
+
+def _stored_by_caller() -> frozenset[str]:
+    code = caller().f_code
+    return mentions(code).stored_attributes if is_models_file(code.co_filename) else frozenset()
 
 
 def _random_state() -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from partitioner.tracing.bytecode import spelled_dtypes
-from partitioner.tracing.journal import Arguments, Journal, place, version
+from partitioner.tracing.journal import Arguments, Journal, version
+from partitioner.tracing.origins import source_line
 from partitioner.tracing.sizes import Traced
 from partitioner.tracing.steps import Step
 from partitioner.tracing.templates import Device, FloatType, Slot, make_template
@@ -17,14 +18,16 @@ Kwargs = dict[str, Any]
 class Capture:
     """A device or dtype that the model read from a tensor becomes a hole, to follow `.to()`."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, device: torch.device) -> None:
         self._journal = journal
+        # Where the model runs. The device of a tensor that stays on the CPU is not followed.
+        self._device = device
         self._outer_autocast = _autocast_depth()
         self._read_at: dict[torch.device | torch.dtype, int] = {}
 
     def was_read(self, fact: Any) -> None:
         """The model has asked a tensor something, and got `fact`."""
-        if isinstance(fact, torch.device) or (
+        if (isinstance(fact, torch.device) and fact == self._device) or (
             isinstance(fact, torch.dtype) and fact.is_floating_point
         ):
             self._read_at[fact] = len(self._journal.steps)
@@ -32,14 +35,16 @@ class Capture:
     def arguments(self, args: Args, kwargs: Kwargs) -> Arguments:
         """The arguments of a call that is about to run."""
         tensors = []
+        leaves = []
 
         def convert(leaf: Any) -> Any:
+            leaves.append(leaf)
             if isinstance(leaf, torch.Tensor):
                 tensors.append((leaf, self._journal.slot(leaf), version(leaf)))
             return self.hole(leaf)
 
         return Arguments(
-            make_template(list(args), convert), make_template(kwargs, convert), tensors
+            make_template(list(args), convert), make_template(kwargs, convert), tensors, leaves
         )
 
     def hole(self, leaf: Any) -> Any:
@@ -56,7 +61,7 @@ class Capture:
         if isinstance(leaf, torch.dtype) and leaf in self._read_at:
             just_read = self._read_at[leaf] == len(journal.steps)
             certain = just_read or leaf not in spelled_dtypes()
-            return FloatType(leaf, None if certain else place())
+            return FloatType(leaf, None if certain else source_line())
         return leaf
 
     def step(self, kind: str, target: Any, arguments: Arguments, name: str | None = None) -> Step:
@@ -72,7 +77,7 @@ class Capture:
             arguments.kwargs,
             reads=[slot for _, slot, _ in arguments.tensors],
             no_grad=not torch.is_grad_enabled(),
-            autocast=_autocast_settings() if _autocast_depth() > self._outer_autocast else (),
+            autocast=autocast_settings() if _autocast_depth() > self._outer_autocast else (),
         )
 
 
@@ -81,7 +86,7 @@ def _autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def _autocast_settings() -> tuple[tuple[str, torch.dtype, bool], ...]:
+def autocast_settings() -> tuple[tuple[str, torch.dtype, bool], ...]:
     if not hasattr(torch, "get_autocast_dtype"):  # torch 2.3
         cpu = ("cpu", torch.get_autocast_cpu_dtype(), torch.is_autocast_cpu_enabled())
         cuda = ("cuda", torch.get_autocast_gpu_dtype(), torch.is_autocast_enabled())

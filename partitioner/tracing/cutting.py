@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from partitioner.core.errors import PartitionerError, suggest
@@ -12,6 +12,8 @@ from partitioner.core.privacy import private_nodes
 from partitioner.tracing.program import Program
 
 Cut = str | Sequence[str] | Plan
+# By the id of a parameter or a buffer, the stages in which it lives.
+Homes = dict[int, set[int]]
 
 
 def stages_at(graph: Graph, at: Cut) -> list[list[int]]:
@@ -33,38 +35,80 @@ def stages_at(graph: Graph, at: Cut) -> list[list[int]]:
 
 
 def same_cut(
-    other: Program, program: Program, stages: list[list[int]], at: Cut
+    other: Program,
+    program: Program,
+    stages: list[list[int]],
+    at: Cut,
+    homes: Homes | None = None,
+    *,
+    trains: bool = False,
 ) -> list[list[int]] | None:
-    """The cut `stages` of `program`, in the trace `other` of another mode; None if it has none.
+    """The cut `stages` of `program` in `other`, a trace of another mode or path, or None.
 
-    A node that is new follows the one before it. No weights that train may change their stage by
-    that, since each machine trains its own, and no private input may leave the device.
+    No weights that train and no buffers that change may go to another stage than their `homes`,
+    since each machine has its own. No private input may leave the device. With `trains`,
+    weights are trained although neither program does so.
     """
-    graph = other.graph
+    homes = homes_of_state(program, stages) if homes is None else homes
+    trains = trains or program.recording.training or other.recording.training
+    changing = {id(other.values[slot].tensor) for slot in other.recording.changed_buffers}
+    bound = {tensor: own for tensor, own in homes.items() if trains or tensor in changing}
+    for found in _likely_cuts(other, program, stages, bound):
+        now = homes_of_state(other, found).items()
+        stays_home = all(own <= bound.get(tensor, own) for tensor, own in now)
+        if stays_home and not (isinstance(at, Plan) and _leaks(other.graph, found, at)):
+            return found
+    return None
+
+
+def no_such_cut(graph: Graph, remedy: str) -> PartitionerError:
+    """The error for a call whose graph `same_cut` finds nothing in."""
+    return PartitionerError(
+        "For this call the model has no such cut: weights or a private input would change sides. "
+        f"{remedy} for it. {' '.join(graph.notes[:1])}".strip()
+    )
+
+
+def _likely_cuts(
+    other: Program, program: Program, stages: list[list[int]], homes: Homes
+) -> Iterator[list[list[int]]]:
+    """Valid cuts of `other`, from the most like `stages` to the least.
+
+    A node goes where its namesake was, and a new one follows the node before it. Operations are
+    numbered in the order they run, as `add#2`, so on another path only layers may be namesakes.
+    """
+    graph, last = other.graph, len(stages) - 1
     by_name = {program.graph.nodes[n].name: k for k, nodes in enumerate(stages) for n in nodes}
-    stage_of, stage = [], 0
-    for node in graph.nodes:
-        stage_of.append(stage := by_name.get(node.name, stage))
-    wanted = ([n for n, own in enumerate(stage_of) if own <= k] for k in range(len(stages) - 1))
-    found = _differences(graph, [graph.closure(nodes) for nodes in wanted])
-
-    homes, now = _stages_of_state(program, stages), _stages_of_state(other, found)
-    trains = program.recording.training or other.recording.training
-    if trains and any(not own <= homes.get(tensor, own) for tensor, own in now.items()):
-        return None
-    if isinstance(at, Plan):
-        pairs = zip(at.stages, found, strict=True)
-        away = {node for own, nodes in pairs if own.machine != "device" for node in nodes}
-        for name in itertools.filterfalse(names_labels, at.options.private):
-            # A plan made from a table may call the input something else.
-            with suppress(PartitionerError):
-                if not away.isdisjoint(private_nodes(graph, name)):
-                    return None
-    return found
+    for layers_only, push_later in itertools.product((False, True), repeat=2):
+        stage_of: list[int] = []
+        stage = 0
+        for index, node in enumerate(graph.nodes):
+            if not layers_only or node.name.partition("#")[0] in (node.module, LOSS):
+                stage = by_name.get(node.name, stage)
+            for own in (homes.get(id(tensor)) for tensor in other.state(index)):
+                if own and stage not in own:
+                    stage = min(own)
+            earlier = (stage_of[n] for n in graph.predecessors[index] if push_later)
+            stage_of.append(max((stage, *earlier)))
+        wanted = ([n for n, own in enumerate(stage_of) if own <= k] for k in range(last))
+        yield _differences(graph, [graph.closure(nodes) for nodes in wanted])
 
 
-def _stages_of_state(program: Program, stages: list[list[int]]) -> dict[int, set[int]]:
-    found: dict[int, set[int]] = {}
+def _leaks(graph: Graph, stages: list[list[int]], plan: Plan) -> bool:
+    pairs = zip(plan.stages, stages, strict=True)
+    away = {node for own, nodes in pairs if own.machine != "device" for node in nodes}
+    for name in plan.options.private:
+        # A plan made from a table may call the input something else. Halves have no labels.
+        with suppress(PartitionerError):
+            has_it = LOSS in graph.index or not names_labels(name)
+            if has_it and not away.isdisjoint(private_nodes(graph, name)):
+                return True
+    return False
+
+
+def homes_of_state(program: Program, stages: list[list[int]]) -> Homes:
+    """The stages that use each parameter and buffer."""
+    found: Homes = {}
     for stage, nodes in enumerate(stages):
         for node in nodes:
             for tensor in program.state(node):

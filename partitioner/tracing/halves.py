@@ -1,140 +1,55 @@
 """The modules that `split` returns."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.following import Premises, Twin
-from partitioner.tracing.inputs import Example
+from partitioner.tracing.layers import own_tensors
 from partitioner.tracing.modes import overrides_train, switch
-from partitioner.tracing.program import Program
+from partitioner.tracing.relay import Leg, Relay
+from partitioner.tracing.route import Route
 from partitioner.tracing.sandbox import Sandbox
-from partitioner.tracing.sizes import Check
-from partitioner.tracing.stages import Runner, Shapes, Tensors
-from partitioner.tracing.templates import Path, Scope, State, fill, holes
+from partitioner.tracing.templates import Path, State, holes
+from partitioner.tracing.twin import Twin
 
 # For each argument of `train`, the paths of the modules that then have the other mode; or the name
 # of something else that it changes, which a half cannot repeat.
 Flags = dict[bool, list[str] | str]
 
 
-@dataclass(frozen=True)
-class Boundary:
-    """What passes between two stages: tensors by slot, then one that lists shapes, if any do."""
-
-    slots: list[int]
-    shape_ranks: dict[int, int]
-
-    def pack(self, tensors: Tensors, shapes: Shapes) -> tuple[torch.Tensor, ...]:
-        """The flat tuple that crosses."""
-        packed = [_compact(tensors[slot]) for slot in self.slots]
-        if self.shape_ranks:
-            extents = [n for slot in self.shape_ranks for n in shapes[slot]]
-            packed.append(torch.tensor(extents, dtype=torch.int64))
-        return tuple(packed)
-
-    def unpack(self, packed: tuple[Any, ...]) -> tuple[Tensors, Shapes]:
-        """The reverse of `pack`."""
-        count = len(self.slots) + bool(self.shape_ranks)
-        if len(packed) != count or not all(isinstance(t, torch.Tensor) for t in packed):
-            raise PartitionerError(
-                f"This half takes the {count} tensor(s) that the one before it returns, in the "
-                "same train or eval mode: tail(*head(x))."
-            )
-        tensors = dict(zip(self.slots, packed, strict=False))
-        shapes: Shapes = {slot: tensor.shape for slot, tensor in tensors.items()}
-        if self.shape_ranks:
-            extents = iter(packed[-1].tolist())
-            for slot, rank in self.shape_ranks.items():
-                shapes[slot] = tuple(next(extents) for _ in range(rank))
-        return tensors, shapes
-
-
-@dataclass(frozen=True)
-class Entrance:
-    """How the first stage takes the model's own arguments."""
-
-    example: Example
-    checks: list[Check]
-
-    @staticmethod
-    def of(program: Program) -> "Entrance":
-        """That of a traced model."""
-        return Entrance(program.recording.example, program.input_checks)
-
-    def admit(self, owner: nn.Module, args: Any, kwargs: Any) -> tuple[Tensors, Shapes]:
-        """The inputs and their shapes, by slot."""
-        tensors = self.example.match(args, kwargs)
-        scope = Scope(owner, tensors, {slot: tensor.shape for slot, tensor in tensors.items()})
-        for check in self.checks:
-            check.verify(scope)
-        return tensors, scope.shapes
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """One stage as it runs while the modules in `modes` have those `training` flags, and
-    gradients are on or off as `gradients` says; None is either."""
-
-    modes: dict[Path, bool]
-    gradients: bool | None
-    premises: Premises
-    before: Entrance | Boundary
-    runner: Runner
-    after: Boundary | None
-    output: Any
-
-
 class Half(nn.Module):
-    """One stage of a split model, with the model's own layers and weights under their own paths."""
+    """One stage of a split model, with the model's own layers and weights under their own paths.
+
+    It has no public attributes of its own, which could hide a layer of the same name.
+    """
 
     def __init__(
-        self,
-        model: nn.Module,
-        variants: list[_Variant],
-        paths: set[Path],
-        failure: str,
-        flags: Flags,
+        self, model: nn.Module, relay: Relay, position: int, paths: set[Path], flags: Flags
     ) -> None:
         super().__init__()
-        self._variants, self._failure = variants, failure
         self.training = model.training
-        # A model that stays whole is called itself, and must see this half's buffers.
-        self._whole = [model] * (() in paths)
-        if self._whole:
-            self._parameters, self._buffers, self._modules = (
-                model._parameters,
-                model._buffers,
-                model._modules,
-            )
-            self._non_persistent_buffers_set = model._non_persistent_buffers_set
-        for path in sorted(paths - {()}, key=_order_in(model)):
-            _graft(self, model, path)
-        for variant in variants:
-            for path in variant.modes:
-                _branch(self, model, path)
+        self._relay = relay
         self._flags = flags
-        self._twin = Twin(self, model)
+        # A model that stays whole is called itself, and must see this half's buffers.
+        if () in paths:
+            for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+                vars(self)[name] = vars(model)[name]
+        is_last = position == len(relay.router.first[0].stages) - 1
+        self._leg = Leg(self, model if () in paths else self, position, is_last)
+        relay.legs.append(self._leg)
+        take_on(self._leg, model, relay.router.first, paths)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The first half takes the model's arguments, and the last returns its output."""
-        variant = self._variant()
-        owner = self._whole[0] if self._whole else self
-        if isinstance(variant.before, Entrance):
-            # The model would write to its caller's tensors too.
-            (tensors, shapes), protect = variant.before.admit(owner, args, kwargs), ()
-        else:
-            (tensors, shapes), protect = variant.before.unpack((*args, *kwargs.values())), None
-        attributes = self._twin.attributes()
-        tensors |= variant.runner.run(
-            owner, tensors, shapes, protect=protect, attributes=attributes
-        )
-        if variant.after:
-            return variant.after.pack(tensors, shapes)
-        return fill(variant.output, Scope(owner, tensors, shapes))
+        leg = self._leg
+        leg.twin.follow(self)
+        if leg.position == 0:
+            return self._relay.begin(leg, args, kwargs)
+        result = self._relay.go_on(leg, (*args, *kwargs.values()))
+        leg.twin.follow_buffers(self)  # The call may have replaced one.
+        return result
 
     def train(self, mode: bool = True) -> "Half":
         """Set the mode of this half alone, as the model's own `train` would."""
@@ -144,42 +59,23 @@ class Half(nn.Module):
                 f"The model's own {call}() changes {others}, which a half cannot repeat. "
                 f"Call model.{call}(), and split it again."
             )
-        for model in self._whole:
-            model.training = mode
+        self._leg.owner.training = mode
         super().train(mode)
         for path, module in self.named_modules() if others else ():
             module.training = mode != (path in others)
-        self._twin.settle()
+        self._leg.twin.settle()
         return self
 
     def extra_repr(self) -> str:
-        return f"{len(self._variants[0].runner.nodes)} nodes"
-
-    def _variant(self) -> _Variant:
-        self._twin.follow(self)
-        tree = Scope(self, {}, {})
-        for variant in self._variants:
-            in_mode = all(
-                tree.module(path).training == mode for path, mode in variant.modes.items()
-            )
-            if in_mode and variant.gradients in (None, torch.is_grad_enabled()):
-                variant.premises.check()
-                return variant
-        raise PartitionerError(
-            self._failure
-            or "The model's code depends on the modes of its modules, and these were not traced. "
-            "Set the modes first, then split it."
-        )
+        return f"{len(self._leg.runners[0].nodes)} nodes"
 
 
-def make_halves(cuts: list[tuple[Program, list[list[int]]]], failure: str) -> tuple[Half, ...]:
-    """A module for each stage. `cuts` has a program and its stages for each traced mode."""
-    model = cuts[0][0].recording.model
-    by_stage = [list(stage) for stage in zip(*(_variants(*cut) for cut in cuts), strict=True)]
+def make_halves(model: nn.Module, relay: Relay) -> tuple[Half, ...]:
+    """A module for each stage of the relay's routes."""
+    routes = relay.router.first
     paths = [
-        {member.path for v in variants for member in v.runner.members}
-        | {hole.path for v in variants for hole in holes(v.output) if isinstance(hole, State)}
-        for variants in by_stage
+        {path for route in routes for path in paths_used(route, position)}
+        for position in range(len(routes[0].stages))
     ]
     flags = _flags_after_train(model, set().union(*paths))
     # A tensor keeps every key that it has in the model. One that nothing uses goes to the end.
@@ -192,31 +88,28 @@ def make_halves(cuts: list[tuple[Program, list[list[int]]]], failure: str) -> tu
         holders = [own for own, ids in zip(paths, held, strict=True) if id(tensor) in ids]
         for own in holders or paths[-1:]:
             own.add(tuple(name.split(".")))
-    return tuple(
-        Half(model, v, own, failure, flags) for v, own in zip(by_stage, paths, strict=True)
-    )
+    return tuple(Half(model, relay, position, own, flags) for position, own in enumerate(paths))
 
 
-def _variants(program: Program, stages: list[list[int]]) -> list[_Variant]:
-    runners = [Runner(program, nodes) for nodes in stages]
-    graph, output = program.graph, program.recording.output
-    edges: list[Any] = [Entrance.of(program)]
-    head: set[int] = set()
-    for k, nodes in enumerate(stages[:-1]):
-        head.update(nodes)
-        made = (t for t in graph.outputs if graph.tensors[t].producer in (None, *head))
-        slots = [program.slots[tensor] for tensor in sorted({*graph.crossing(head), *made})]
-        wanted = program.output_shapes.union(*(runner.shapes for runner in runners[k + 1 :]))
-        known = (s for s in sorted(wanted - set(slots)) if program.maker(s) in (-1, *head))
-        edges.append(Boundary(slots, {slot: len(program.values[slot].shape) for slot in known}))
-    edges.append(None)
-    recording = program.recording
-    gradients = not recording.pretends_no_grad if recording.asks_about_gradients else None
-    shared = (recording.modes, gradients, Premises(recording))
-    return [
-        _Variant(*shared, edges[k], runner, edges[k + 1], None if edges[k + 1] else output)
-        for k, runner in enumerate(runners)
-    ]
+def take_on(leg: Leg, model: nn.Module, routes: list[Route], paths: set[Path]) -> None:
+    """Give a half its stage of each route, and the model's parts at `paths`."""
+    for path in sorted(paths - {()}, key=_order_in(model)):
+        _graft(leg.half, model, path)
+    for route in routes:
+        leg.runners[route.number] = route.runners[leg.position]
+        for path in route.modes:
+            _branch(leg.half, model, path)
+    leg.twin = Twin(leg.half, model)
+
+
+def paths_used(route: Route, position: int) -> set[Path]:
+    """The paths of the modules, parameters and buffers that a stage of a route needs."""
+    paths = {member.path for member in route.runners[position].members}
+    if position == len(route.stages) - 1:
+        recording = route.program.recording
+        ends = (recording.output, *(effect.value for effect in recording.effects))
+        paths.update(h.path for end in ends for h in holes(end) if isinstance(h, State))
+    return paths
 
 
 def _flags_after_train(model: nn.Module, whole: set[Path]) -> Flags:
@@ -238,7 +131,7 @@ def _flags_after_train(model: nn.Module, whole: set[Path]) -> Flags:
 def _tensors_at(model: nn.Module, path: Path) -> list[torch.Tensor]:
     found: Any = model
     for name in path:
-        found = (found._modules | found._parameters | found._buffers)[name]
+        found = (dict(found._modules.items()) | own_tensors(found))[name]
     return [*found.parameters(), *found.buffers()] if isinstance(found, nn.Module) else [found]
 
 
@@ -247,7 +140,10 @@ def _order_in(model: nn.Module) -> Any:
     names = []
     for name, module in model.named_modules(remove_duplicate=False):
         path = tuple(name.split(".")) if name else ()
-        names += [path, *((*path, own) for own in (*module._parameters, *module._buffers))]
+        names += [
+            path,
+            *((*path, own) for own in (*module._parameters.keys(), *module._buffers.keys())),
+        ]
     return {path: position for position, path in enumerate(names)}.__getitem__
 
 
@@ -266,11 +162,8 @@ def _branch(half: nn.Module, model: nn.Module, path: Path) -> tuple[Any, Any]:
 def _graft(half: nn.Module, model: nn.Module, path: Path) -> None:
     (own, original), name = _branch(half, model, path[:-1]), path[-1]
     for registry in ("_modules", "_parameters", "_buffers"):
-        if name in getattr(original, registry):
+        # A buffer that is there already may have been moved with the half.
+        is_kept = registry == "_buffers" and name in own._buffers
+        if name in getattr(original, registry) and not is_kept:
             getattr(own, registry)[name] = getattr(original, registry)[name]
     own._non_persistent_buffers_set |= original._non_persistent_buffers_set & {name}
-
-
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """Saving or pickling a small view would take its whole storage along."""
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

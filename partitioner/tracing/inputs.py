@@ -1,16 +1,21 @@
 """A model's arguments: their names, and checking later calls against the example."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+import reprlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.tracing.layers import is_scripted, unwrap
-from partitioner.tracing.templates import leaves, map_leaves, tensors_in
+from partitioner.tracing.places import MISSING, SEALED, entries, is_holder, same
+from partitioner.tracing.sizes import plain
+from partitioner.tracing.templates import OtherPath, tensors_in
 
 
 def as_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -24,32 +29,35 @@ def as_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any
     return tuple(args), dict(kwargs or {})
 
 
-def named_leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each leaf of `value` with a name such as `batch.image`, whatever the order of dict keys."""
-    if isinstance(value, torch.Tensor):
+def named_leaves(
+    name: str, value: Any, seen: dict[int, str] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """Each leaf of `value` with a name such as `batch.image`, and facts about its structure."""
+    if isinstance(value, np.ndarray):
+        yield name, (value.shape, str(value.dtype), value.tobytes())
+        return
+    if not isinstance(value, tuple) and (not is_holder(value) or isinstance(value, SEALED)):
         yield name, value
         return
-    parts: list[tuple[Any, Any]]
+    seen = {} if seen is None else seen
+    if not isinstance(value, tuple) and seen.setdefault(id(value), name) != name:
+        yield name, f"the same object as {seen[id(value)]}"
+        return
+    parts: Iterable[tuple[Any, Any]]
     if isinstance(value, Mapping):
-        parts = list(value.items())
-    elif isinstance(value, tuple | list):
-        parts = list(enumerate(value))
-    elif is_dataclass(value) and not isinstance(value, type):
-        parts = [(field.name, getattr(value, field.name)) for field in fields(value)]
-    elif tensors_in(value):
-        parts = list(enumerate(leaves(value)))
-    else:
-        yield name, value
+        yield f"{name}.keys()", tuple(value)
+        parts = value.items()
+    elif isinstance(value, set):
+        yield name, frozenset(value)
         return
+    elif isinstance(value, tuple | list | deque):
+        yield f"len({name})", (len(value),)
+        parts = enumerate(value)
+    else:
+        yield f"type({name})", type(value)
+        parts = entries(value).items()
     for key, part in parts:
-        yield from named_leaves(f"{name}.{key}", part)
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """`value` with its tensors on `device`."""
-    return map_leaves(
-        value, lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf
-    )
+        yield from named_leaves(f"{name}.{key}", part, seen)
 
 
 def batch_size_of(args: Any, kwargs: Any) -> int:
@@ -78,53 +86,71 @@ class Signature:
             {p.name: p.default for p in parameters if p.default is not p.empty},
         )
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Every leaf of a call by name, however each argument was passed."""
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call by name, however each was passed, but for defaults."""
         extra = (f"input{index}" for index in range(len(self.positional), len(args)))
         given = dict(zip((*self.positional, *extra), args, strict=False)) | kwargs
         order = [name for name in self.positional if name in given] + sorted(given)
-        return {
-            leaf_name: leaf
-            for name in dict.fromkeys(order)
-            if given[name] is not self.defaults.get(name, self)
-            for leaf_name, leaf in named_leaves(name, given[name])
-        }
+        return {n: given[n] for n in order if not same(given[n], self.defaults.get(n, MISSING))}
+
+
+def leaves_by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The `named_leaves` of several values."""
+    found: dict[str, Any] = {}
+    seen: dict[int, str] = {}
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor):
+            found[name] = value
+        else:
+            found.update(named_leaves(name, value, seen))
+    return found
 
 
 @dataclass(frozen=True)
-class Example:
-    """The call that was traced: the slot of each tensor, and the value of everything else."""
+class Pattern:
+    """Named values as they were traced: the slot of each tensor, and all else as it was.
 
-    signature: Signature
-    slots: dict[str, int]
-    dtypes: dict[str, torch.dtype]
-    constants: dict[str, Any]
+    `numbers` are the names of Python numbers that are carried, each as a tensor with no axes.
+    """
 
-    def match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, torch.Tensor]:
-        """The tensors of another call by slot, if the call is like the example in all else."""
-        given = self.signature.bind(args, kwargs)
-        tensors = {
-            self.slots[n]: given.pop(n)
-            for n in self.slots
-            if isinstance(given.get(n), torch.Tensor)
-        }
-        if len(tensors) < len(self.slots):
-            name = next(name for name, slot in self.slots.items() if slot not in tensors)
-            raise PartitionerError(f"The example had a tensor as {name}, and this call has none.")
-        for name, dtype in self.dtypes.items():
-            now = tensors[self.slots[name]].dtype
+    slots: dict[str, int] = field(default_factory=dict)
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    numbers: dict[str, type] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+
+    def match(self, values: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+        """The tensors of other values by slot, if those are like the traced ones in all else."""
+        given = leaves_by_name(values)
+        for name, kind in self.numbers.items():
+            number: Any = plain(given.get(name))
+            if isinstance(number, kind) and not isinstance(number, bool):
+                given[name] = as_tensor(plain(number))
+        tensors = {}
+        for name, slot in self.slots.items():
+            tensor, dtype = given.pop(name, None), self.dtypes[name]
+            if not isinstance(tensor, torch.Tensor):
+                kind_name = "number" if name in self.numbers else "tensor"
+                raise OtherPath(f"The example had a {kind_name} as {name}, and this call has none.")
+            now = tensor.dtype
             if now != dtype and not (now.is_floating_point and dtype.is_floating_point):
-                raise PartitionerError(
-                    f"The model was split for {name} of {dtype}, and this call gives {now}. Split "
-                    "it again for that."
-                )
-        for name in given.keys() | self.constants.keys():
-            default = self.signature.defaults.get(name)
-            new, old = given.get(name, default), self.constants.get(name, default)
-            if new is not old and (type(new) is not type(old) or (new != old) is not False):
-                shown = "a tensor" if isinstance(new, torch.Tensor) else repr(new)
-                raise PartitionerError(
-                    f"The model was split for {name}={old!r}, and this call gives {shown}. "
-                    "Split it again for that."
+                raise OtherPath(f"The example had {name} of {dtype}, and this call gives {now}.")
+            tensors[slot] = tensor
+        for name in given | self.constants:
+            new, old = given.get(name, MISSING), self.constants.get(name, MISSING)
+            if not same(new, old):
+                raise OtherPath(
+                    f"The example had {name}={_shown(old)}, and this call gives {_shown(new)}."
                 )
         return tensors
+
+
+def as_tensor(number: float) -> torch.Tensor:
+    """A tensor that holds a Python number exactly."""
+    dtype = torch.int64 if isinstance(number, int) else torch.float64
+    return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _shown(leaf: Any) -> str:
+    if leaf is MISSING:
+        return "nothing"
+    return "a tensor" if isinstance(leaf, torch.Tensor) else reprlib.repr(leaf)

@@ -16,8 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from partitioner.tracing import layers
 from partitioner.tracing.attributes import AttributeWatch
-from partitioner.tracing.journal import caller
+from partitioner.tracing.bytecode import only_calls
+from partitioner.tracing.origins import caller
+from partitioner.tracing.places import BOUND_METHODS, Outside, Place
 from partitioner.tracing.recorder import Recorder
+from partitioner.tracing.sizes import Traced, numbers_in
 
 # The patches are on classes that every thread shares, so only one trace runs at a time.
 _ONE_TRACE = threading.RLock()
@@ -29,20 +32,31 @@ _MISSING = object()
 
 
 class Interception(TorchFunctionMode):
-    """A context in which modules, functions, checkpoints and attributes report to `recorder`."""
+    """A context in which modules, functions, checkpoints and attributes report to `recorder`.
 
-    def __init__(self, recorder: Recorder) -> None:
+    With `compiling`, the model is told that it is being compiled. With `carries_numbers`, `int` and
+    `float` of a tensor are reported as `.item()` is.
+    """
+
+    def __init__(
+        self, recorder: Recorder, watch: AttributeWatch, *, compiling: bool, carries_numbers: bool
+    ) -> None:
         super().__init__()
         self._recorder, self._journal = recorder, recorder.journal
         self._thread = threading.get_ident()
         self._undo = ExitStack()
         self._prepared: set[int] = set()
         self._apply = vars(Function)["apply"]
-        self._watch = AttributeWatch(recorder)
+        self._watch = watch
+        self._compiling = compiling
+        self._carries_numbers = carries_numbers
 
     @property
     def _active(self) -> bool:
         return not self._recorder.paused and threading.get_ident() == self._thread
+
+    def _is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def _is_watched(self, module: nn.Module) -> bool:
         journal = self._journal
@@ -55,6 +69,8 @@ class Interception(TorchFunctionMode):
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
             self._patch_modules()
             self._patch_autograd()
+            if self._compiling:
+                self._patch(torch.compiler, "is_compiling", self._is_own_thread)
             for name in () if _sees_all_indexing() else ("__getitem__", "__setitem__"):
                 self._patch(torch.Tensor, name, self._indexing(getattr(torch.Tensor, name)))
             TorchFunctionMode.__enter__(self)
@@ -129,6 +145,7 @@ class Interception(TorchFunctionMode):
                     return module._call_impl(*args, **kwargs)
             with recorder.watching(False):
                 self._prepare(module)
+                self._watch.module_begins(module)
             return self._run_watched(module._call_impl, *args, **kwargs)
 
         return recorder.module(module, run, args, kwargs)
@@ -147,7 +164,7 @@ class Interception(TorchFunctionMode):
                 continue
             self._prepared.add(id(names))
             for name, value in names.items():
-                owner = getattr(value, "__self__", None) if type(value) in _BOUND else None
+                owner = getattr(value, "__self__", None) if type(value) in BOUND_METHODS else None
                 if (
                     isinstance(owner, type)
                     and issubclass(owner, Function)
@@ -158,6 +175,19 @@ class Interception(TorchFunctionMode):
             if names is code_globals and "len" not in names:
                 self._undo.callback(names.pop, "len")
                 names["len"] = self._length
+            for kind in (int, float) if self._carries_numbers and names is code_globals else ():
+                if kind.__name__ not in names and only_calls(names.get("__file__"), kind.__name__):
+                    self._undo.callback(names.pop, kind.__name__)
+                    names[kind.__name__] = functools.partial(self._convert, kind)
+
+    def _convert(self, kind: type, *args: Any, **kwargs: Any) -> Any:
+        """`int(tensor)` itself can give nothing but a plain number."""
+        if self._active and len(args) == 1 and not kwargs:
+            value = args[0].item() if isinstance(args[0], torch.Tensor) else args[0]
+            if isinstance(value, Traced) and numbers_in(value.formula):
+                return value.converted(kind)
+            return kind(value)
+        return kind(*args, **kwargs)
 
     def _length(self, sized: Any) -> Any:
         if not (self._active and isinstance(sized, torch.Tensor)):
@@ -167,6 +197,9 @@ class Interception(TorchFunctionMode):
 
     def _watched(self, module: nn.Module, name: str, value: Any) -> Any:
         """The attribute, wrapped if it is one of the module's own helper methods."""
+        if name == "flatten_parameters" and isinstance(module, nn.RNNBase):
+            # It only rearranges memory, and only on a GPU, where that would keep its caller whole.
+            return lambda: None
         is_helper = type(value) is types.MethodType and value.__self__ is module
         if is_helper and not hasattr(nn.Module, name) and not layers.is_layer(module):
             return functools.wraps(value)(functools.partial(self._call_method, value))
@@ -179,6 +212,11 @@ class Interception(TorchFunctionMode):
             return self._recorder.method(
                 method, functools.partial(self._run_watched, method), args, kwargs
             )
+
+    def _run_function(self, kind: type, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._recorder.watching(False):
+            self._watch.code_begins(Place(Outside(kind)), kind)
+        return self._run_watched(apply, *args, **kwargs)
 
     def _patch_autograd(self) -> None:
         recorder, saved_hooks = self._recorder, torch.autograd.graph.saved_tensors_hooks
@@ -196,7 +234,8 @@ class Interception(TorchFunctionMode):
                 ):
                     return args[0](*args[2:])
             with recorder.watching(False):
-                return recorder.whole(function.__name__, original, args, kwargs)
+                run = functools.partial(self._run_function, function, original)
+                return recorder.whole(function.__name__, original, run, args, kwargs)
 
         def entered(hooks: Any) -> None:
             if self._active:
@@ -220,9 +259,6 @@ class Interception(TorchFunctionMode):
         for name in _CHECKPOINT_GENERATORS:
             if original := getattr(torch.utils.checkpoint, name, None):
                 self._patch(torch.utils.checkpoint, name, checkpointing(original))
-
-
-_BOUND = (types.BuiltinMethodType, types.MethodType)
 
 
 @functools.cache

@@ -5,13 +5,11 @@ the innermost open call around it is marked. When that call returns, its steps a
 call itself. If even that cannot be repeated, the mark moves outwards, at worst to the model.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path as FilePath
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,13 +17,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.layers import Names
+from partitioner.tracing.layers import Names, own_tensors
+from partitioner.tracing.origins import source_line
 from partitioner.tracing.sandbox import Sandbox
-from partitioner.tracing.sizes import Check, Traced, shapes_in
-from partitioner.tracing.steps import Checkpoint, Step, Value
+from partitioner.tracing.sizes import Check, Traced, measures_in
+from partitioner.tracing.state import Touch
+from partitioner.tracing.steps import RESULT_CONSTANTS, Checkpoint, Step, Value
 from partitioner.tracing.templates import Hole, Nest, Path, State, leaves, map_leaves
-
-_NOT_THE_MODEL = (str(FilePath(__file__).parent), str(FilePath(torch.__file__).parent), "<frozen")
 
 _RANDOM_KINDS = ("rand", "normal", "uniform", "bernoulli", "empty")
 
@@ -37,6 +35,7 @@ class Arguments:
     args: Nest
     kwargs: Nest
     tensors: list[tuple[torch.Tensor, int, int]]
+    leaves: list[Any]
 
 
 @dataclass(eq=False)
@@ -49,7 +48,8 @@ class Call:
     checks: int
     modes: int
     notes: int
-    settings: int
+    touches: int
+    code: int
     doubts: int
     whole_because: str | None = None
     # Whole by its nature, so that no note is needed.
@@ -58,21 +58,9 @@ class Call:
     checked: bool = True
     # It set an attribute of a module.
     has_effects: bool = False
+    # It uses Python state that traced code uses too, so it must not become one step.
+    shares_state: bool = False
     used: set[int] = field(default_factory=set)
-
-
-def caller() -> FrameType:
-    """The innermost frame of the model's own code."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
-        frame = frame.f_back
-    return frame
-
-
-def place() -> str:
-    """The file name, without its folder, and the line at which the model now is."""
-    frame = caller()
-    return f"{FilePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -104,8 +92,10 @@ class Journal:
         self.checks: list[Check] = []
         self.modes: list[tuple[Path, bool]] = []
         self.notes: list[str] = []
-        # Plain attributes that were read, and places whose path may depend on a dtype.
-        self.settings: list[tuple[Path, str, Any]] = []
+        self.touches: list[Touch] = []
+        # The user's functions that the running code could reach.
+        self.code: list[CodeType] = []
+        # Places whose path may depend on a dtype.
         self.doubts: list[str] = []
         # The `training` flags that the model's own code has set, as in `self.backbone.eval()`.
         self.forced_modes: dict[Path, bool] = {}
@@ -117,13 +107,16 @@ class Journal:
         self.calls: list[Call] = []
         self.checkpoint: Checkpoint | None = None
         self.data_reads = 0
+        # How many of those gave one number, which could be carried.
+        self.number_reads = 0
+        self.stays_whole_because: str | None = None
         # What the latest call to return took.
         self.latest_s = 0.0
         self.strangers: list[torch.Tensor] = []
         self._slots: Any = WeakIdKeyDictionary()
         self._sources: dict[int, Any] = {id(tensor): tensor for tensor in constants}
         # As it is now: a run may put other tensors in the place of buffers.
-        self._state = {id(m): m._buffers | m._parameters for m in model.modules()}
+        self._state = {id(m): own_tensors(m) for m in model.modules()}
         for module, tensors in reversed(self._state.items()):
             for name, tensor in tensors.items():
                 self._sources[id(tensor)] = State((*self.names.paths[module], name))
@@ -142,7 +135,9 @@ class Journal:
             self.keep_whole("it makes a sparse or nested tensor")
         shape = () if tensor.is_nested else tuple(tensor.shape)
         strides = tuple(tensor.stride()) if strided else ()
-        self.values.append(Value(shape, tensor.dtype, strides, tensor.requires_grad, **facts))
+        self.values.append(
+            Value(shape, tensor.dtype, strides, tensor.requires_grad, tensor.device, **facts)
+        )
         self._slots[tensor] = slot = len(self.values) - 1
         self._last_seen[slot] = (version(tensor), self._writes[self.root(slot)])
         return len(self.values) - 1
@@ -154,7 +149,10 @@ class Journal:
                 self.strangers.append(tensor)
                 self.keep_whole("it uses a tensor that was made out of the tracer's sight")
             slot = self.add_value(
-                tensor, source=self._sources.get(id(tensor), tensor), tensor=tensor
+                tensor,
+                source=self._sources.get(id(tensor), tensor),
+                tensor=tensor,
+                is_weight=isinstance(tensor, nn.Parameter),
             )
         self.values[slot].gains_gradient |= tensor.requires_grad
         now = (version(tensor), self._writes[self.root(slot)])
@@ -180,8 +178,8 @@ class Journal:
             self.calls[-1].used.add(slot)
 
     def use_shapes(self, formula: Hole) -> None:
-        """Note that the running code depends on the shapes in a formula."""
-        for slot in shapes_in(formula):
+        """Note that the running code depends on the shapes and numbers in a formula."""
+        for slot in measures_in(formula):
             self.use(slot)
 
     def root(self, slot: int) -> int:
@@ -198,7 +196,7 @@ class Journal:
         """
         for call in reversed(self.calls):
             if since is None or call.values <= since or call is self.calls[0]:
-                return self.mark(call, f"{reason} ({place()})", checked=checked)
+                return self.mark(call, f"{reason} ({source_line()})", checked=checked)
         return None
 
     def escalate(self, reason: str) -> None:
@@ -236,10 +234,6 @@ class Journal:
         """The forced modes of the module at `path` and of its parts."""
         return tuple(item for item in self.forced_modes.items() if item[0][: len(path)] == path)
 
-    def uses_constants(self) -> bool:
-        """Whether the run has used a tensor from before it that is no parameter or buffer."""
-        return any(isinstance(value.source, torch.Tensor) for value in self.values)
-
     @contextmanager
     def call(self, label: str) -> Iterator[Call]:
         """Hold a call open."""
@@ -249,7 +243,8 @@ class Journal:
             self.checks,
             self.modes,
             self.notes,
-            self.settings,
+            self.touches,
+            self.code,
             self.doubts,
         )
         self.calls.append(call := Call(label, *map(len, lists)))  # type: ignore[arg-type]
@@ -260,6 +255,7 @@ class Journal:
             if self.calls:
                 self.calls[-1].used |= call.used
                 self.calls[-1].has_effects |= call.has_effects
+                self.calls[-1].shares_state |= call.shares_state
 
     def fold(self, call: Call, arguments: Arguments) -> tuple[list[int], list[int]]:
         """Forget what `call` did. Returns the outside slots that it used, and those it wrote."""
@@ -269,7 +265,7 @@ class Journal:
             self.names.give_back(step.name)
         del self.steps[call.steps :], self.checks[call.checks :]
         del self.modes[call.modes :], self.notes[call.notes :]
-        del self.settings[call.settings :], self.doubts[call.doubts :]
+        del self.doubts[call.doubts :]
         for value in self.values[call.values :]:
             value.hidden = value.source is None
         for tensor, slot, _ in arguments.tensors:
@@ -292,11 +288,16 @@ class Journal:
         storages = {_storage(t): slot for t, slot, _ in arguments.tensors}
         storages |= {_storage(t): s for s in step.reads if (t := self.values[s].tensor) is not None}
         drawn = any(word in step.kind.lower() for word in _RANDOM_KINDS)
-        varies = drawn or any(self.values[slot].varies for slot in step.reads)
+        measured = measures_in(step.args) | measures_in(step.kwargs)
+        numbers = [slot for slot in measured if self.values[slot].is_number]
+        varies = drawn or any(self.values[slot].varies for slot in (*step.reads, *numbers))
         # Random, and owing nothing to the input or the weights.
         sources = [value.by_chance for slot in step.reads if (value := self.values[slot]).varies]
         by_chance = varies and all(sources)
-        sized_by = [*step.reads, *shapes_in(step.args), *shapes_in(step.kwargs)]
+        operands = [self.values[slot] for slot in (*step.reads, *numbers)]
+        fixed = all(v.is_weight or v.source is not None or not v.varies for v in operands)
+        is_weight = fixed and any(value.is_weight for value in operands)
+        sized_by = [*step.reads, *measured]
         ragged = ragged or any(self.values[slot].ragged for slot in sized_by)
 
         def adopt(leaf: Any) -> Any:
@@ -312,6 +313,7 @@ class Journal:
             maker = len(self.steps) - 1
             step.makes.append(self.add_value(leaf, maker=maker, base=base, varies=varies))
             self.values[-1].by_chance = by_chance
+            self.values[-1].is_weight = is_weight
             self.values[-1].ragged = own_ragged and leaf.dim() > 0
             if known in step.writes and self.values[known].source is not None:
                 self._slots[leaf] = known
@@ -322,5 +324,7 @@ class Journal:
             self.values[slot].varies = self.values[self.root(slot)].varies = True
         if isinstance(result, torch.Tensor):
             return adopt(result)
-        step.layout = tuple(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+        found = leaves(result)
+        step.layout = tuple(isinstance(leaf, torch.Tensor) for leaf in found)
+        step.constants = {k: leaf for k, leaf in enumerate(found) if type(leaf) in RESULT_CONSTANTS}
         return map_leaves(result, adopt)

@@ -7,18 +7,22 @@ import torch
 from torch import nn
 
 from partitioner.core.graph import LABELS, LOSS
+from partitioner.tracing.places import Place
 from partitioner.tracing.sizes import ARITHMETIC
-from partitioner.tracing.templates import Path
+from partitioner.tracing.templates import Path, tensors_in
 
 _CONTAINERS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
 _PLAIN = (bool, int, float, str)
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The attributes that every module has.
+TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The model inside a `DataParallel` or `torch.compile` wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return module._modules["module"]
-    return module._modules.get("_orig_mod")
+    return None if is_scripted(module) else module._modules.get("_orig_mod")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -46,8 +50,13 @@ def is_scripted(module: nn.Module) -> bool:
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Where a module keeps its hooks: the two forward kinds, then the two backward ones."""
-    forward: list[dict[int, Any]] = [module._forward_pre_hooks, module._forward_hooks]
-    return [*forward, module._backward_pre_hooks, module._backward_hooks]
+    attributes = vars(module)
+    return [attributes[name] for name in HOOK_TABLES]
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers and parameters. A scripted one keeps them in no real dict."""
+    return dict((*module._buffers.items(), *module._parameters.items()))
 
 
 def has_hooks(module: nn.Module, *, backward_only: bool = False) -> bool:
@@ -55,12 +64,16 @@ def has_hooks(module: nn.Module, *, backward_only: bool = False) -> bool:
     return any(hook_tables(module)[2 * backward_only :])
 
 
+def is_altered(module: nn.Module) -> bool:
+    """Whether calling the module runs more than its class's `forward`."""
+    return has_hooks(module) or "forward" in vars(module)
+
+
 def is_predictable(module: nn.Module) -> bool:
     """Whether the module touches nothing but its arguments and its own buffers."""
     return is_scripted(module) or all(
         type(part).__module__.startswith("torch.nn.modules.")
-        and not has_hooks(part)
-        and "forward" not in vars(part)
+        and not is_altered(part)
         and vars(part).get("max_norm") is None
         for part in module.modules()
     )
@@ -75,6 +88,18 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
         and key != "training"
         and all(type(v) in _PLAIN for v in (value if isinstance(value, tuple) else (value,)))
     }
+
+
+def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Copies of the weights that quantized layers keep outside their parameters and buffers."""
+    found: dict[str, torch.Tensor] = {}
+    for path, part in module.named_modules():
+        if type(part).__module__.startswith("torch.ao.nn.") and hasattr(part, "_weight_bias"):
+            weights = [weight.detach() for weight in tensors_in(part._weight_bias())]
+            # A layer and the `_packed_params` inside it both give them.
+            if not path.endswith("_packed_params"):
+                found |= {f"{path}.packed{k}".lstrip("."): t for k, t in enumerate(weights)}
+    return found
 
 
 def drops_padding(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -106,6 +131,7 @@ class Names:
         self.paths: dict[int, Path] = {}
         self.labels: dict[int, str] = {}
         self._visit(model, (), ())
+        self._wrapping = len(self.paths[id(unwrap(model))])
         self._taken = Counter({LOSS: 1, LABELS: 1})
         self._module_labels = set(self.labels.values())
 
@@ -117,6 +143,14 @@ class Names:
                     self._visit(
                         child, (*path, name), label if child is wrapped(module) else (*label, name)
                     )
+
+    def place(self, module: nn.Module) -> Place:
+        """Where a module is, from the model inside its wrappers."""
+        return self.place_at(self.paths[id(module)])
+
+    def place_at(self, path: Path) -> Place:
+        """The same for the module at `path`."""
+        return Place.of_module(path[self._wrapping :])
 
     def for_module(self, label: str) -> str:
         """`label`, then `label#2` and so on."""

@@ -2,16 +2,29 @@
 
 import math
 import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from partitioner.tracing.bytecode import inspects_result, is_looping
 from partitioner.tracing.capture import Args, Capture, Kwargs
-from partitioner.tracing.journal import Arguments, Journal, place
+from partitioner.tracing.journal import Arguments, Journal
 from partitioner.tracing.layers import operation_name
-from partitioner.tracing.sizes import Check, Extent, Formula, Traced, plain, traced
-from partitioner.tracing.steps import Decision, attach_hook
+from partitioner.tracing.mixing import operation_mixes
+from partitioner.tracing.origins import source_line
+from partitioner.tracing.sizes import (
+    Check,
+    Extent,
+    Formula,
+    Number,
+    Traced,
+    numbers_in,
+    plain,
+    traced,
+)
+from partitioner.tracing.steps import Decision, as_number, attach_hook
 from partitioner.tracing.templates import Hole, Scope, holes, map_leaves, tensors_in
 
 _RANKS = {"dim", "ndim", "ndimension"}
@@ -36,14 +49,30 @@ _SHAPED_BY_DATA = {
 }
 
 
-class Operations:
-    """With `symbolic` off, sizes are plain numbers, and each one that is read is checked."""
+@dataclass(frozen=True)
+class Reading:
+    """How the model is answered when it reads a size or a value.
 
+    With `symbolic` off, sizes are plain numbers, and each one that is read is checked. With
+    `carries_numbers`, `.item()` gives a stand-in too. `answers` has, by line, what to tell the
+    model in place of the values: a server that has no data is led down its client's path.
+    None there is no answer.
+    """
+
+    symbolic: bool = True
+    carries_numbers: bool = False
+    answers: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+
+class Operations:
     def __init__(
-        self, journal: Journal, capture: Capture, batch_size: int, *, symbolic: bool
+        self, journal: Journal, capture: Capture, batch_size: int, reading: Reading
     ) -> None:
-        self._journal, self._capture = journal, capture
-        self._batch_size, self._symbolic = batch_size, symbolic
+        self._journal = journal
+        self._capture = capture
+        self._batch_size = batch_size
+        self._reading = reading
+        self._answers = {line: iter(values) for line, values in reading.answers.items()}
 
     def run(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run and record a torch function."""
@@ -67,7 +96,7 @@ class Operations:
             journal.keep_whole("it reaches into autograd")
         if not tensors_in(result) and not writes:
             if arguments.tensors:
-                self._value_read(name, function, arguments, result)
+                return self._value_read(name, function, arguments, result)
             return result
 
         # A property's own getter cannot be pickled.
@@ -75,6 +104,7 @@ class Operations:
         target = operator.attrgetter(name) if is_getter else function
         step = self._capture.step(name, target, arguments)
         step.writes = writes
+        step.mixes = operation_mixes(journal, name, arguments, args)
         step.may_alias = name in _MAY_ALIAS and not arguments.tensors[0][0].is_contiguous()
         masked = name == "getitem" and any(
             t.dtype == torch.bool for t, _, _ in arguments.tensors[1:]
@@ -90,10 +120,10 @@ class Operations:
                 journal.values[step.makes[0]].varies = False
         return result
 
-    def number(self, value: int, formula: Hole) -> Any:
-        """What the model gets for a size."""
+    def number(self, value: float, formula: Hole) -> Any:
+        """What the model gets for a size, or for a number that is carried."""
         size = traced(value, formula, self._check)
-        return size if self._symbolic else size.release()
+        return size if self._reading.symbolic else size.release()
 
     def _size(self, name: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args = map_leaves(args, lambda leaf: leaf.release() if isinstance(leaf, Traced) else leaf)
@@ -124,19 +154,27 @@ class Operations:
                 journal.sandbox.back_up(tensor)
         return writes
 
-    def _value_read(self, name: str, function: Any, arguments: Arguments, result: Any) -> None:
+    def _value_read(self, name: str, function: Any, arguments: Arguments, result: Any) -> Any:
+        """What the model gets for something that it has read from a tensor."""
         journal = self._journal
         self._capture.was_read(result)
         if isinstance(result, torch.dtype) and result.is_floating_point and inspects_result():
-            journal.doubts.append(place())
+            journal.doubts.append(source_line())
         if name in _FACTS or (name.startswith("is_") and name not in _DATA_PREDICATES):
-            return
+            return result
         slots = [slot for _, slot, _ in arguments.tensors]
         comparable = isinstance(result, int | float | list)
+        line = source_line()
+        if comparable and (answer := next(self._answers.get(line, iter(())), None)) is not None:
+            result = answer
         if not comparable or any(
             journal.values[s].varies or journal.values[journal.root(s)].varies for s in slots
         ):
             journal.data_reads += 1
+            is_number = type(result) in (int, float)
+            journal.number_reads += is_number and name in ("item", "int", "float")
+            if is_number and name == "item" and self._reading.carries_numbers:
+                return self._carry(arguments, line, result)
             by_chance = any(journal.values[slot].by_chance for slot in slots)
             journal.keep_whole(
                 "it reads a tensor's values into Python",
@@ -144,8 +182,21 @@ class Operations:
             )
             self._note_path()
         if comparable:
-            decision = Decision(function, result, place())
-            journal.append(self._capture.step("check", decision, arguments), arguments, None)
+            step = self._capture.step("check", None, arguments)
+            step.target = Decision(function, result, line, step.name)
+            step.answer = (line, result)
+            journal.append(step, arguments, None)
+        return result
+
+    def _carry(self, arguments: Arguments, line: str, value: float) -> Any:
+        """A stand-in for the result of `.item()`."""
+        journal = self._journal
+        journal.keep_whole("it reads a tensor's values into Python", checked=True)
+        step = self._capture.step("item", as_number, arguments)
+        step.answer = (line, value)
+        journal.append(step, arguments, as_number(arguments.tensors[0][0]))
+        journal.values[step.makes[0]].is_number = True
+        return self.number(value, Number(step.makes[0], step.name))
 
     def _check(self, formula: Hole, expected: Any) -> None:
         journal = self._journal
@@ -153,12 +204,20 @@ class Operations:
             return
         journal.use_shapes(formula)
         extents = [h for h in holes(formula) if isinstance(h, Extent) and h.axis is not None]
-        if any(journal.values[extent.slot].ragged for extent in extents):
+        if numbers := numbers_in(formula):
+            # A comparison has two outcomes to trace. The number may be new in every call.
+            by_chance = any(journal.values[slot].by_chance for slot in numbers)
+            journal.keep_whole(
+                "its path depends on a number that varies between calls",
+                checked=isinstance(expected, bool) and not by_chance,
+            )
+            self._note_path()
+        elif any(journal.values[extent.slot].ragged for extent in extents):
             journal.keep_whole("its path depends on a shape that the data decides", checked=True)
             self._note_path()
         elif self._depends_on_batch(formula, expected, extents):
             journal.keep_whole("its path depends on the batch size", checked=True)
-        journal.checks.append(Check(formula, expected, place()))
+        journal.checks.append(Check(formula, expected, source_line()))
 
     def _parts_the_batch(self, name: str, whole: torch.Tensor, parts: Any) -> bool:
         if name == "split":
@@ -168,8 +227,8 @@ class Operations:
 
     def _note_path(self) -> None:
         self._journal.notes.append(
-            f"Cuts hold for the path that the example takes at {place()}; an input that takes "
-            "another is refused."
+            f"Cuts hold for the path that the example takes at {source_line()}; an input that "
+            "takes another is traced again."
         )
 
     def _depends_on_batch(self, formula: Hole, expected: Any, extents: list[Extent]) -> bool:

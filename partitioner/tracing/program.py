@@ -7,16 +7,22 @@ readers, and stays with the steps that made the views, from their common base on
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
 from partitioner.core.graph import Graph, Node, Tensor, Tie
+from partitioner.core.graph import State as GraphState
 from partitioner.core.units import format_dtype
-from partitioner.tracing.sizes import Check, shapes_in
-from partitioner.tracing.steps import Recording, Step, attach_hook
+from partitioner.tracing.places import ARGUMENTS
+from partitioner.tracing.recording import Recording, state_name
+from partitioner.tracing.sizes import Check, Number, measures_in, numbers_in, shapes_in
+from partitioner.tracing.steps import Decision, Step, attach_hook
 from partitioner.tracing.templates import Slot, State, holes
 
 
@@ -28,6 +34,12 @@ class Unit:
     checks: list[Check] = field(default_factory=list)
     shapes: set[int] = field(default_factory=set)
 
+    @property
+    def decisions(self) -> list[Any]:
+        """What the values of tensors must come to here, for the recorded path to hold."""
+        read = [step.target.expected for step in self.steps if isinstance(step.target, Decision)]
+        return read + [check.expected for check in self.checks if numbers_in(check.formula)]
+
 
 class Program:
     """A graph, with a unit for each node and a slot for each tensor."""
@@ -38,10 +50,9 @@ class Program:
         self.units = [Unit(list(steps)) for _, steps in groups]
         self._node_of_step = [node for node, unit in enumerate(self.units) for _ in unit.steps]
         self.input_checks: list[Check] = []
-        self.output_slots = list(
-            dict.fromkeys(h.index for h in holes(recording.output) if isinstance(h, Slot))
-        )
-        self.output_shapes = shapes_in(recording.output)
+        self.output_slots = _slots_in(recording.output)
+        stored = [effect.value for effect in recording.effects]
+        self.output_shapes = shapes_in(recording.output).union(*map(shapes_in, stored))
 
         self._inputs: list[dict[tuple[int, int], None]] = [{} for _ in self.units]
         self._after: list[set[int]] = [set() for _ in self.units]
@@ -56,11 +67,19 @@ class Program:
         self._tie_shared_state()
         self.graph, self.slots = self._build_graph()
         self.measured = self.output_shapes.union(*(unit.shapes for unit in self.units))
-        # The tensors that the user gets: the model's output or the loss, or a head's loose ends.
+        # The tensors that the user gets: the output or the loss, new state, or a head's loose ends.
         latest = {slot: tensor for tensor, slot in enumerate(self.slots)}
-        self.results = {latest[slot] for slot in self.output_slots}
+        self.results = {latest[slot] for slot in (*self.output_slots, *self.stored_slots)}
+        self.results.update(latest[slot] for slot in self.overwritten)
         if not recording.complete:
             self.results = {t for t, readers in enumerate(self.graph.consumers) if not readers}
+
+    @cached_property
+    def following_dtypes(self) -> dict[int, torch.dtype]:
+        """The traced dtype of each slot whose tensor follows the model's device and dtype."""
+        values = {slot: self.values[slot] for slot in self.slots}
+        here = self.recording.device
+        return {s: v.dtype for s, v in values.items() if v.device == here and not v.is_number}
 
     def maker(self, slot: int) -> int:
         """The node that made a slot, or -1."""
@@ -76,8 +95,20 @@ class Program:
 
     def state(self, node: int) -> list[torch.Tensor]:
         """The parameters, buffers and constants that a node uses."""
-        slots = dict.fromkeys(slot for step in self.units[node].steps for slot in step.reads)
-        return [tensor for slot in slots if (tensor := self.values[slot].tensor) is not None]
+        steps = self.units[node].steps
+        slots = dict.fromkeys(slot for step in steps for slot in step.reads)
+        used = [tensor for slot in slots if (tensor := self.values[slot].tensor) is not None]
+        return used + [tensor for step in steps for tensor in step.packed]
+
+    def nodes_of(self, steps: Iterable[Step]) -> list[int]:
+        """The nodes that run these steps."""
+        wanted = set(steps)
+        pairs = zip(self._node_of_step, self.recording.steps, strict=True)
+        return sorted({node for node, step in pairs if step in wanted})
+
+    def last_writer(self, slot: int) -> int:
+        """The node that gave a slot its final value, or -1."""
+        return self._changed_by.get(slot, self.maker(slot))
 
     def _follow_data(self) -> None:
         touched: dict[int, set[int]] = defaultdict(set)
@@ -97,6 +128,12 @@ class Program:
             for slot in step.makes:
                 self._writes_seen[slot] = len(self._writes[self.lineage(slot)[-1]])
         self._outputs = [self._current(slot) for slot in self.output_slots]
+        # The inputs that the model writes to, and the tensors that its effects store.
+        recording = self.recording
+        self.overwritten = [slot for slot in recording.inputs if self._writes[slot]]
+        stored = (slot for effect in recording.effects for slot in _slots_in(effect.value))
+        self.stored_slots = list(dict.fromkeys(stored))
+        self._kept = [self._current(slot) for slot in (*self.overwritten, *self.stored_slots)]
         for root, writes in self._writes.items():
             if writes and self.values[root].source is not None:
                 self._tie(list(touched[root]), f"use {self._state_name(root)}, which changes")
@@ -118,16 +155,20 @@ class Program:
 
     def _follow_shapes(self) -> None:
         for check in {(c.formula, c.expected): c for c in self.recording.checks}.values():
-            slots = shapes_in(check.formula)
+            slots = measures_in(check.formula)
             if (node := max(map(self.maker, slots))) < 0:
                 self.input_checks.append(check)
             else:
                 self.units[node].checks.append(check)
                 self.units[node].shapes |= slots
-        for unit, after in zip(self.units, self._after, strict=True):
+        for node, unit in enumerate(self.units):
             for step in unit.steps:
-                unit.shapes |= shapes_in(step.args) | shapes_in(step.kwargs)
-            after.update(map(self.maker, unit.shapes))
+                unit.shapes |= measures_in(step.args) | measures_in(step.kwargs)
+            # A number crosses as a tensor, so it is priced, and is private if its source is.
+            numbers = sorted(slot for slot in unit.shapes if self.values[slot].is_number)
+            self._inputs[node].update(dict.fromkeys(map(self._current, numbers)))
+            unit.shapes.difference_update(numbers)
+            self._after[node].update(map(self.maker, unit.shapes))
 
     def _tie_shared_state(self) -> None:
         users: dict[int, list[int]] = defaultdict(list)
@@ -135,6 +176,9 @@ class Program:
             for slot in step.reads:
                 if self.values[slot].source is not None:
                     users[slot].append(node)
+        self._users = users
+        for resident in self.recording.residents:
+            self._tie(self.nodes_of(resident.steps), f"use {resident.place.name}, which changes")
         for slot, nodes in users.items():
             if slot in self.recording.changed_buffers:
                 self._tie(nodes, f"use {self._state_name(slot)}, which changes", same_stage=False)
@@ -151,13 +195,12 @@ class Program:
 
     def _build_graph(self) -> tuple[Graph, list[int]]:
         recording = self.recording
-        inputs = recording.example.slots | {
-            name + "#2" * (name in recording.example.slots): slot
-            for name, slot in recording.label_slots.items()
-        }
+        inputs = recording.arguments.slots | recording.old_state.slots
+        for name, slot in recording.labels.slots.items():
+            inputs[f"{name}#2" if name in inputs else name] = slot
         read = {v for node, versions in enumerate(self._inputs) for v in versions if v[1] != node}
         made: list[set[int]] = [set(unit.steps[-1].makes) for unit in self.units]
-        for slot, node in (*read, *self._outputs):
+        for slot, node in (*read, *self._outputs, *self._kept):
             if node >= 0:
                 made[node].add(slot)
         names = {(slot, -1): name for name, slot in inputs.items()}
@@ -171,7 +214,10 @@ class Program:
         nodes = []
         counted: set[int] = set()
         for node, unit in enumerate(self.units):
-            parameters = [t for t in self.state(node) if isinstance(t, nn.Parameter)]
+            parameters: list[torch.Tensor] = [
+                t for t in self.state(node) if isinstance(t, nn.Parameter)
+            ]
+            parameters += [tensor for step in unit.steps for tensor in step.packed]
             versions = [version for version in self._inputs[node] if version[1] != node]
             last = unit.steps[-1]
             nodes.append(
@@ -185,6 +231,7 @@ class Program:
                     ),
                     sum(p.numel() * p.element_size() for p in parameters if id(p) not in counted),
                     bool(parameters),
+                    last.mixes and not last.checkpoint,
                 )
             )
             counted.update(map(id, parameters))
@@ -198,8 +245,61 @@ class Program:
             tuple(distinct.values()),
             recording.complete,
             tuple(recording.notes),
+            (*self._callers_states(index, tensors), *self._resident_states()),
         )
         return graph, [slot for slot, _ in names]
+
+    def _callers_states(
+        self, index: dict[tuple[int, int], int], tensors: list[Tensor]
+    ) -> list[GraphState]:
+        """The arguments and attributes that the call changes. `index` finds a version's tensor."""
+        recording = self.recording
+        inputs = recording.arguments.slots | recording.old_state.slots
+        attributes = [state_name(place) for place in recording.state if place.root != ARGUMENTS]
+        new: dict[str, list[int]] = {name: [] for name in attributes}
+
+        def owner(name: str) -> str:
+            within = (own for own in attributes if f"{name}.".startswith(f"{own}."))
+            return min(within, key=len, default=name.partition(".")[0])
+
+        for name, slot in inputs.items():
+            if slot in self.overwritten:
+                new.setdefault(owner(name), []).append(slot)
+        for effect in recording.effects:
+            new.setdefault(owner(state_name(effect.place)), []).extend(_slots_in(effect.value))
+        states = []
+        for name, slots in new.items():
+            reads = [index[slot, -1] for own, slot in inputs.items() if owner(own) == name]
+            writes = sorted({index[slot, self.last_writer(slot)] for slot in slots})
+            if reads or writes:
+                states.append(
+                    GraphState(
+                        name,
+                        "attribute" if name in attributes else "argument",
+                        sum(tensors[tensor].size_bytes for tensor in writes or reads),
+                        reads=tuple(reads),
+                        writes=tuple(writes),
+                    )
+                )
+        return states
+
+    def _resident_states(self) -> list[GraphState]:
+        """One for each module that keeps any: its changing buffers and attributes together."""
+        sizes_bytes: Counter[str] = Counter()
+        nodes: dict[str, set[int]] = defaultdict(set)
+        for slot in sorted(self.recording.changed_buffers):
+            value = self.values[slot]
+            name = self._state_name(slot).rpartition(".")[0] or "the model"
+            sizes_bytes[name] += math.prod(value.shape) * value.dtype.itemsize
+            nodes[name].update(self._users[slot])
+        for resident in self.recording.residents:
+            name = resident.place.name.rpartition(".")[0] or resident.place.name
+            sizes_bytes[name] += resident.size_bytes
+            nodes[name].update(self.nodes_of(resident.steps))
+        return [
+            GraphState(name, "resident", sizes_bytes[name], tuple(sorted(own)))
+            for name, own in nodes.items()
+        ]
 
     def _tensor(self, name: str, slot: int, node: int) -> Tensor:
         value = self.values[slot]
@@ -213,3 +313,9 @@ class Program:
             value.shape,
             format_dtype(value.dtype),
         )
+
+
+def _slots_in(template: Any) -> list[int]:
+    """The slots whose tensors a template reads, in order."""
+    found = (h for h in holes(template) if isinstance(h, Slot | Number))
+    return list(dict.fromkeys(h.index if isinstance(h, Slot) else h.slot for h in found))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ import torch
 from torch import nn
 
 from partitioner.tracing import layers
+from partitioner.tracing.bytecode import digests, mentions
 from partitioner.tracing.capture import Args, Capture, Kwargs
 from partitioner.tracing.journal import Arguments, Call, Journal
-from partitioner.tracing.operations import Operations
-from partitioner.tracing.sizes import Extent, Traced, plain, shapes_in
+from partitioner.tracing.looks import Look
+from partitioner.tracing.mixing import call_mixes, layer_mixes
+from partitioner.tracing.operations import Operations, Reading
+from partitioner.tracing.places import same
+from partitioner.tracing.sizes import Extent, Traced, measures_in, numbers_in, plain, shapes_in
+from partitioner.tracing.state import Touch
 from partitioner.tracing.steps import Checkpoint, Step, Value
 from partitioner.tracing.templates import (
-    Assignment,
     State,
     Submodule,
     leaves,
@@ -33,11 +38,18 @@ class Recorder:
     """Runs each call that it is given, and leaves one step or many in the journal."""
 
     def __init__(
-        self, journal: Journal, *, batch_size: int, symbolic: bool, until: str | None
+        self,
+        journal: Journal,
+        *,
+        device: torch.device,
+        batch_size: int,
+        reading: Reading,
+        until: str | None,
     ) -> None:
-        self.journal, self.capture = journal, Capture(journal)
+        self.journal, self.capture = journal, Capture(journal, device)
         self.paused = False
-        self._operations = Operations(journal, self.capture, batch_size, symbolic=symbolic)
+        self.operations = Operations(journal, self.capture, batch_size, reading)
+        self._packed: dict[nn.Module, list[torch.Tensor]] = {}
         self._until, self._stop_due = until, False
 
     @contextmanager
@@ -51,7 +63,7 @@ class Recorder:
 
     def operation(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """A torch function."""
-        result = self._operations.run(function, args, kwargs)
+        result = self.operations.run(function, args, kwargs)
         self._stop_if_due()
         return result
 
@@ -70,15 +82,31 @@ class Recorder:
             result = self._run(run, args, kwargs, watched=watched)
             # A module without children is one layer to its author, unless that cannot be honoured.
             wanted = call.whole or call.whole_because or not (is_root or module._modules)
+            if call.shares_state and not (call.whole_because or is_root):
+                wanted = layers.has_hooks(module, backward_only=True)
             if wanted and (
                 is_root or self._can_fold(call, label, arguments, (args, kwargs), result)
             ):
+                mixes = (
+                    layer_mixes(module)
+                    if layers.is_layer(module) and not layers.is_altered(module)
+                    else call_mixes(journal, call, arguments, result)
+                )
                 reads, writes = journal.fold(call, arguments)
                 name = journal.names.for_module(label or "model")
                 step = self.capture.step(type(module).__name__, Submodule(path), arguments, name)
                 if path not in dict(modes):
                     journal.ran_unforced.setdefault(path, call.values)
-                step.modes, step.is_layer = modes, not watched
+                step.modes = modes
+                step.is_layer = not watched
+                step.mixes = mixes
+                if watched:
+                    if module not in self._packed:
+                        self._packed[module] = list(layers.packed_weights(module).values())
+                    step.packed = self._packed[module]
+                if is_root:
+                    journal.stays_whole_because = call.whole_because
+                self._own_touches(call, step)
                 writes += step.reads[:1] if vars(module).get("inplace") is True else []
                 if call.whole_because and (is_root or module._modules):
                     journal.notes.append(
@@ -100,43 +128,49 @@ class Recorder:
                 return result
             uses_weights = any(isinstance(journal.values[slot].source, State) for slot in call.used)
             uses_layers = any(isinstance(s.target, Submodule) for s in journal.steps[call.steps :])
-            if uses_weights or uses_layers or call.has_effects:
+            if uses_weights or uses_layers or call.has_effects or call.shares_state:
                 journal.escalate(call.whole_because)
             elif self._can_fold(call, method.__name__, arguments, (args, kwargs), result):
                 # With no layers or weights, a branch that the example missed cannot use stale ones.
                 bare = copy.copy(owner)
                 vars(bare).update(_modules={}, _parameters={}, _buffers={})
-                modes, settings = journal.modes[call.modes :], journal.settings[call.settings :]
+                copied = mentions(method.__code__).names & vars(owner).keys() - layers.TORCHS_OWN
+                place = journal.names.place(owner)
+                journal.touches.append(Touch(Look.at(place, owner, copied)))
+                modes = journal.modes[call.modes :]
                 reads, writes = journal.fold(call, arguments)
                 journal.modes += modes
-                journal.settings += settings
                 step = self.capture.step(method.__name__, method.__func__.__get__(bare), arguments)
+                # The copy rests on these values, and the step also reads them as it runs.
+                touched = journal.touches[call.touches :]
+                self._own_touches(call, step)
+                journal.touches += [replace(touch, step=None) for touch in touched]
                 result = self._append(step, reads, writes, arguments, result)
         self._stop_if_due()
         return result
 
-    def whole(self, kind: str, function: Any, args: Args, kwargs: Kwargs, run: Any = None) -> Any:
-        """A custom autograd function, or the loss, which is always one step."""
+    def whole(
+        self, kind: str, function: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        """A custom autograd function, or the loss, which is always one step. `run` calls it."""
         journal = self.journal
         journal.refuse_captures((args, kwargs))
         arguments = self.capture.arguments(args, kwargs)
         with journal.call(journal.calls[-1].label if journal.calls else "") as call:
             call.whole = True
             args, kwargs = map_leaves((args, kwargs), plain)
-            result = self._run(run or function, args, kwargs)
-            if self._can_fold(call, kind, arguments, (args, kwargs), result):
+            result = self._run(run, args, kwargs)
+            # Nothing comes after the loss that could miss a change to its arguments.
+            given = None if call is journal.calls[0] else (args, kwargs)
+            if self._can_fold(call, kind, arguments, given, result):
+                mixes = call_mixes(journal, call, arguments, result)
                 reads, writes = journal.fold(call, arguments)
-                result = self._append(
-                    self.capture.step(kind, function, arguments), reads, writes, arguments, result
-                )
+                step = self.capture.step(kind, function, arguments)
+                step.mixes = mixes
+                self._own_touches(call, step)
+                result = self._append(step, reads, writes, arguments, result)
         self._stop_if_due()
         return result
-
-    def assignment(self, name: str, value: Any) -> None:
-        """The model sets an attribute of its own."""
-        arguments = self.capture.arguments((value,), {})
-        step = self.capture.step(f"set_{name}", Assignment(name), arguments)
-        self.journal.append(step, arguments, None)
 
     @contextmanager
     def checkpoint(self, *, reentrant: bool) -> Iterator[None]:
@@ -161,10 +195,10 @@ class Recorder:
     ) -> bool:
         """Whether one step would do all that the call did. If it must and would not, escalate."""
         values, slots = self.journal.values, [slot for _, slot, _ in arguments.tensors]
-        passed = {*slots, *shapes_in(arguments.args), *shapes_in(arguments.kwargs)}
+        passed = {*slots, *measures_in(arguments.args), *measures_in(arguments.kwargs)}
         if any(s < call.values and values[s].source is None for s in call.used - passed):
             flaw = "uses a tensor that is not among its arguments"
-        elif list(map(id, tensors_in(given))) != [id(t) for t, _, _ in arguments.tensors]:
+        elif given and not _are_unchanged(given, arguments):
             flaw = "changes its arguments"
         elif any(_is_untraced_number(leaf) for leaf in leaves(result)):
             flaw = "returns a number"
@@ -174,12 +208,23 @@ class Recorder:
             self.journal.escalate(f"{name} must stay whole, and {flaw}")
         return False
 
+    def _own_touches(self, call: Call, step: Step) -> None:
+        """The step will itself read and change, as it runs, the Python values that the call did."""
+        for touch in self.journal.touches[call.touches :]:
+            touch.step = step
+        code = self.journal.code[call.code :]
+        step.code = digests(code)
+        step.names = frozenset().union(*(mentions(own).words for own in code))
+
     def _append(
         self, step: Step, reads: list[int], writes: list[int], arguments: Arguments, result: Any
     ) -> Any:
         """Add a folded call. The sizes that it returns become the shape of a slot of their own."""
         journal = self.journal
         step.reads, step.writes = list(dict.fromkeys(reads)), writes
+        # Only a model that stays whole can return any other stand-in here.
+        if not isinstance(result, torch.Tensor):
+            result = map_leaves(result, lambda x: plain(x) if _is_untraced_number(x) else x)
         sizes = {i: leaf for i, leaf in enumerate(leaves(result)) if isinstance(leaf, Traced)}
         result = journal.append(step, arguments, result)
         self._stop_due = False
@@ -190,10 +235,18 @@ class Recorder:
             journal.values[s].ragged for size in sizes.values() for s in shapes_in(size.formula)
         )
         journal.values.append(
-            Value(shape, torch.int64, (), False, len(journal.steps) - 1, ragged=ragged)
+            Value(
+                shape,
+                torch.int64,
+                (),
+                False,
+                torch.device("cpu"),
+                len(journal.steps) - 1,
+                ragged=ragged,
+            )
         )
         step.sizes = (slot, list(sizes))
-        numbers = (self._operations.number(n, Extent(slot, axis)) for axis, n in enumerate(shape))
+        numbers = (self.operations.number(n, Extent(slot, axis)) for axis, n in enumerate(shape))
         return map_leaves(result, lambda leaf: next(numbers) if isinstance(leaf, Traced) else leaf)
 
     def _stop_if_due(self, returned: str | None = None) -> None:
@@ -206,6 +259,16 @@ class Recorder:
             raise Stopped
 
 
+def _are_unchanged(given: tuple[Args, Kwargs], arguments: Arguments) -> bool:
+    now = leaves(list(given[0])) + leaves(given[1])
+    kept = [[plain(leaf) for leaf in side if _is_data(leaf)] for side in (now, arguments.leaves)]
+    return len(kept[0]) == len(kept[1]) and all(map(same, *kept))
+
+
+def _is_data(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, torch.Tensor | int | float | str)
+
+
 def _is_untraced_number(leaf: Any) -> bool:
-    is_size = isinstance(leaf, Traced) and isinstance(leaf, int)
+    is_size = isinstance(leaf, Traced) and isinstance(leaf, int) and not numbers_in(leaf.formula)
     return not is_size and isinstance(leaf, int | float | np.ndarray | np.generic)

@@ -1,255 +1,157 @@
-"""Running a model once, and recording it."""
+"""Recording a model: as many runs as it takes to learn how it can be followed best.
 
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+Most models need one. Each further run knows something that the one before found out: which tensors
+are constants, which Python values are state, or that numbers are worth carrying.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.graph import LABELS, LOSS
 from partitioner.core.units import format_shape
-from partitioner.tracing.inputs import Example, Signature, batch_size_of, named_leaves
-from partitioner.tracing.interception import Interception
-from partitioner.tracing.journal import Journal
-from partitioner.tracing.recorder import Recorder, Stopped
+from partitioner.tracing.attempt import Attempt, Outcome, Subject, run_once
+from partitioner.tracing.inputs import Signature, leaves_by_name
+from partitioner.tracing.layers import unwrap
+from partitioner.tracing.losses import pass_on
+from partitioner.tracing.operations import Reading
+from partitioner.tracing.places import MODEL, Place, rebuild
+from partitioner.tracing.recording import Recording, StatePlaces, read_places, state_now
 from partitioner.tracing.sandbox import Sandbox
-from partitioner.tracing.steps import Recording
-from partitioner.tracing.templates import Nest, Slot, make_template, map_leaves, tensors_in
 
-# MPS has no class of error for this. On a Jetson, torch fails while it words its own.
-_OUT_OF_MEMORY = ("MPS backend out of", "Invalid buffer size", "NVML_SUCCESS == r")
+# Opening a module for its state can show more constants, and those more state.
+_MOST_RUNS = 5
 
 
-@dataclass(frozen=True)
-class Loss:
-    """`function(output, labels)`, or `function(output)` where there are no labels."""
+def record(subject: Subject, sandbox: Sandbox) -> Recording:
+    """The model's usual call. If it reads state that it keeps, that is the call after the next.
 
-    function: Callable[..., torch.Tensor]
-    labels: Any = None
-
-
-def mean_square(output: Any) -> torch.Tensor:
-    """The default loss, over every floating-point output."""
-    tensors = list({id(t): t for t in tensors_in(output) if t.is_floating_point()}.values())
-    if not tensors:
-        raise PartitionerError("The model has no floating-point output to train on. Give a loss.")
-    total = torch.stack([tensor.square().sum() for tensor in tensors]).sum()
-    return total / sum(tensor.numel() for tensor in tensors)
-
-
-def as_loss(function: Callable[..., torch.Tensor] | None, labels: Any) -> Loss:
-    """The user's loss, or the default."""
-    if function is None and labels is not None:
-        raise PartitionerError("There are labels but no loss to read them. Give loss= as well.")
-    return Loss(function or mean_square, labels)
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    """How to run. `constants` are tensors that an earlier attempt met and did not see made."""
-
-    symbolic: bool = True
-    compiling: bool = False
-    constants: tuple[torch.Tensor, ...] = ()
-
-
-def record(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    sandbox: Sandbox,
-    *,
-    loss: Loss | None = None,
-    until: str | None = None,
-    no_grad: bool = False,
-    now_s: Callable[[], float] = time.perf_counter,
-) -> Recording:
-    """Record `model(*args, **kwargs)`, then the loss if there is one, stopping after `until`.
-
-    With `no_grad`, code that asks whether gradients are on is told that they are not.
+    A cache is filled and a hidden state begun only once, so the first call is not the one to plan
+    for. `sandbox` then guards all that the steps can change.
     """
-    if not isinstance(model, nn.Module):
-        raise PartitionerError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
-    for device in {tensor.device for tensor in tensors_in((args, kwargs))}:
-        sandbox.remember_random_state(device)
-
-    def run(attempt: _Attempt) -> tuple[Recording, Journal]:
-        journal = Journal(model, sandbox, list(attempt.constants), now_s)
-        journal.pretends_no_grad = no_grad
-        recording = _run(model, args, kwargs, journal, loss, until, attempt)
-        for step in recording.steps:
-            step.first_s = first_s.setdefault(step.name, step.first_s)
-        return recording, journal
-
-    first_s: dict[str, float] = {}
-    attempt = _Attempt()
-    try:
-        recording, journal = run(attempt)
-    except Exception as error:
-        _pass_on(error)
-        # The model may have met the stand-ins for sizes, or wanted its saved activations.
-        try:
-            recording, journal = run(attempt := _Attempt(symbolic=False))
-        except Exception as error:
-            _pass_on(error)
-            given = Signature.of(model).bind(args, kwargs).items()
-            shapes = [f"{n} {format_shape(t.shape)}" for n, t in given if torch.is_tensor(t)]
-            raise PartitionerError(
-                f"The model rejects its input ({', '.join(shapes)}): {first_line(error)}"
-            ) from error
-    if journal.strangers:
-        # A tensor that is the very same object in a second run is a constant.
-        recording, journal = run(attempt := replace(attempt, constants=tuple(journal.strangers)))
-    if journal.data_reads:
-        # Libraries peek at masks to take shortcuts, but not when they are being compiled.
-        try:
-            general, general_journal = run(replace(attempt, compiling=True))
-        except Exception:
-            return recording
-        if general_journal.data_reads < journal.data_reads:
-            return general
-    return recording
+    search = _Search(subject)
+    attempt, outcome = search.best(Attempt())
+    if read_places(attempt.state) and outcome.recording.complete:
+        values = _state_after_a_call(subject, outcome)
+        attempt, outcome = search.best(replace(attempt, state_values=values))
+        if outcome.unsettled:
+            names = ", ".join(place.name for place in read_places(attempt.state))
+            reason = f"its state ({names}) has another form after each call"
+            outcome = search.whole(attempt, reason)[1]
+    sandbox.take_over(outcome.sandbox)
+    return outcome.recording
 
 
-def _run(
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    journal: Journal,
-    loss: Loss | None,
-    until: str | None,
-    attempt: _Attempt,
+def record_this_call(
+    subject: Subject,
+    state: StatePlaces,
+    state_values: Mapping[Place, Any] | None = None,
+    answers: Mapping[str, Sequence[Any]] | None = None,
 ) -> Recording:
-    recorder = Recorder(
-        journal, batch_size=batch_size_of(args, kwargs), symbolic=attempt.symbolic, until=until
-    )
-    args, kwargs, labels = map_leaves((args, kwargs, loss and loss.labels), _fresh)
-    signature = Signature.of(model)
-    given = signature.bind(args, kwargs)
-    slots = {n: journal.add_value(t) for n, t in given.items() if isinstance(t, torch.Tensor)}
-    example = Example(
-        signature,
-        slots,
-        {n: given[n].dtype for n in slots},
-        {n: v for n, v in given.items() if n not in slots},
-    )
-    label_slots = {
-        n: journal.add_value(t)
-        for n, t in named_leaves(LABELS, labels)
-        if isinstance(t, torch.Tensor)
-    }
+    """The model's very next call, given the `state` that is known. `Reading` explains `answers`."""
+    attempt = Attempt(Reading(answers=answers or {}), state=state, state_values=state_values or {})
+    return _Search(subject).best(attempt)[1].recording
 
-    output, complete = None, True
-    with ExitStack() as stack:
-        if attempt.symbolic:
-            # Gradients are tracked, to learn which tensors need one, but nothing is kept for them.
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(lambda _: None, _no_backward)
+
+class _Search:
+    def __init__(self, subject: Subject) -> None:
+        if not isinstance(subject.model, nn.Module):
+            kind = type(subject.model).__name__
+            raise PartitionerError(f"The model is a {kind}, not a torch.nn.Module.")
+        self._subject = subject
+        self._first_s: dict[str, float] = {}
+
+    def best(self, attempt: Attempt) -> tuple[Attempt, Outcome]:
+        """The attempt that leaves the most to cut, and what it gave."""
+        attempt, outcome = self._learn(*self._first_that_runs(attempt))
+        if outcome.journal.data_reads:
+            # Libraries peek at masks to take shortcuts, but not when they are being compiled.
+            other = self._try(replace(attempt, compiling=True))
+            if other and other[1].journal.data_reads < outcome.journal.data_reads:
+                attempt, outcome = other
+        if outcome.recording.stays_whole_because and outcome.journal.number_reads:
+            reading = replace(attempt.reading, carries_numbers=attempt.reading.symbolic)
+            other = self._try(replace(attempt, reading=reading))
+            if other and not other[1].recording.stays_whole_because:
+                attempt, outcome = other
+        if attempt.state and (reason := outcome.recording.stays_whole_because):
+            return self.whole(attempt, reason)
+        return attempt, outcome
+
+    def whole(self, attempt: Attempt, reason: str) -> tuple[Attempt, Outcome]:
+        """The model as one step, which keeps its state itself."""
+        attempt = replace(attempt, state={}, state_values={}, whole_because=reason)
+        return attempt, self._run(attempt)
+
+    def _run(self, attempt: Attempt) -> Outcome:
+        outcome = run_once(self._subject, attempt)
+        # A machine's start-up cost falls in the very first run.
+        for step in outcome.recording.steps:
+            step.first_s = self._first_s.setdefault(step.name, step.first_s)
+        return outcome
+
+    def _try(self, attempt: Attempt) -> tuple[Attempt, Outcome] | None:
+        try:
+            return self._learn(attempt, self._run(attempt))
+        except Exception:
+            return None
+
+    def _first_that_runs(self, attempt: Attempt) -> tuple[Attempt, Outcome]:
+        """The model may not get on with the stand-ins for sizes, or want its saved activations."""
+        plain = replace(attempt, reading=replace(attempt.reading, symbolic=False))
+        failure: Exception | None = None
+        for own in (attempt, replace(attempt, hashable_sizes=True), plain):
+            if own.hashable_sizes and failure and not isinstance(failure, TypeError):
+                continue
+            try:
+                return own, self._run(own)
+            except Exception as error:
+                pass_on(error)
+                failure = error
+        assert failure
+        raise _rejection(self._subject, failure) from failure
+
+    def _learn(self, attempt: Attempt, outcome: Outcome) -> tuple[Attempt, Outcome]:
+        """Run again until no more constants or state turn up."""
+        tried_constants = False
+        for _ in range(_MOST_RUNS):
+            state = dict(attempt.state)
+            for place, is_read in outcome.state.items():
+                state[place] = is_read or state.get(place, False)
+            strangers = outcome.journal.strangers
+            if state == attempt.state and (tried_constants or not strangers):
+                return attempt, outcome
+            # A tensor that is the very same object in a second run is a constant.
+            tried_constants = state == attempt.state or not attempt.state
+            constants = (*attempt.constants, *strangers)
+            attempt, outcome = self._first_that_runs(
+                replace(attempt, constants=constants, state=state)
             )
-        if attempt.compiling:
-            stack.enter_context(mock.patch.object(torch.compiler, "is_compiling", lambda: True))
-        stack.enter_context(Interception(recorder))
-        try:
-            result = model(*args, **kwargs)
-            with recorder.watching(False):
-                if loss:
-                    result = _record_loss(recorder, loss, result, labels)
-                output = make_template(result, recorder.capture.hole)
-        except Stopped:
-            complete = False
-    if not journal.steps:
-        raise PartitionerError("The model computes nothing: it returns its input or a constant.")
-    changed = {
-        slot
-        for slot, value in enumerate(journal.values)
-        if value.tensor is not None
-        and not isinstance(value.tensor, nn.Parameter)
-        and journal.sandbox.has_changed(value.tensor)
-    }
-    return Recording(
-        model=model,
-        values=journal.values,
-        steps=journal.steps,
-        checks=journal.checks,
-        example=example,
-        label_slots=label_slots if complete else {},
-        output=output,
-        complete=complete,
-        training=model.training,
-        device=next((t.device for t in tensors_in((args, kwargs))), torch.device("cpu")),
-        has_loss=loss is not None and complete,
-        modes=dict(journal.modes),
-        settings=list({setting[:2]: setting for setting in journal.settings}.values()),
-        dtype_doubt=next(iter(journal.doubts), None),
-        asks_about_gradients=journal.asked_about_gradients,
-        pretends_no_grad=journal.pretends_no_grad,
-        changed_buffers=changed,
-        notes=list(dict.fromkeys(journal.notes)),
+        return self.whole(attempt, "it keeps more state than can be followed")
+
+
+def _state_after_a_call(subject: Subject, first: Outcome) -> dict[Place, Any]:
+    def copied(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    model = subject.model
+    with Sandbox(model) as sandbox, torch.no_grad():
+        sandbox.remember_random_state(first.recording.device)
+        sandbox.take_over(first.sandbox)
+        roots = {MODEL: unwrap(model)}
+        for place, value in state_now(first.recording.state, roots).items():
+            place.put(roots, rebuild(value, copied))
+        args, kwargs = rebuild((subject.args, subject.kwargs), copied)
+        unwrap(model)(*args, **kwargs)
+        return {p: rebuild(v, copied) for p, v in state_now(first.recording.state, roots).items()}
+
+
+def _rejection(subject: Subject, error: Exception) -> PartitionerError:
+    given = leaves_by_name(Signature.of(subject.model).by_name(subject.args, subject.kwargs))
+    shapes = [f"{name} {format_shape(t.shape)}" for name, t in given.items() if torch.is_tensor(t)]
+    return PartitionerError(
+        f"The model rejects its input ({', '.join(shapes)}): {first_line(error)}"
     )
-
-
-def _record_loss(recorder: Recorder, loss: Loss, output: Any, labels: Any) -> torch.Tensor:
-    journal = recorder.journal
-    read: set[int] = set()
-
-    def run(*args: Any) -> Any:
-        try:
-            result = loss.function(*args)
-        except Exception as error:
-            _pass_on(error)
-            raise PartitionerError(
-                f"The loss rejects the output or the labels: {first_line(error)}"
-            ) from error
-        with recorder.watching(False):
-            if not isinstance(result, torch.Tensor) or result.numel() != 1:
-                raise PartitionerError("The loss must return one number, as a tensor.")
-            if not result.requires_grad:
-                raise PartitionerError("The loss depends on no trainable parameter. Use inference.")
-            read.update(journal.calls[-1].used, [journal.slot(result)])
-        return result
-
-    result: torch.Tensor = recorder.whole(
-        LOSS, loss.function, (output,) if labels is None else (output, labels), {}, run
-    )
-    # An output that the loss never looks at need not cross to reach it.
-    step = journal.steps[-1]
-    unread = set(step.reads) - read
-    step.name, step.kind = LOSS, getattr(loss.function, "__name__", type(loss.function).__name__)
-    step.reads = [slot for slot in step.reads if slot not in unread]
-    step.args = _without(step.args, unread)
-    return result
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an accelerator ran out of memory."""
-    in_words = any(sign in str(error) for sign in _OUT_OF_MEMORY)
-    return in_words or isinstance(error, torch.cuda.OutOfMemoryError)
-
-
-def _pass_on(error: Exception) -> None:
-    if isinstance(error, PartitionerError) or is_out_of_memory(error):
-        raise error
-
-
-def _without(template: Any, slots: set[int]) -> Any:
-    if isinstance(template, Nest):
-        return Nest(template.build, tuple(_without(item, slots) for item in template.items))
-    return torch.empty(0) if isinstance(template, Slot) and template.index in slots else template
-
-
-def _fresh(leaf: Any) -> Any:
-    """A copy, because models write to their inputs. Inputs need no gradient."""
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    if leaf.layout != torch.strided or leaf.is_nested:
-        raise PartitionerError("Sparse and nested inputs are not supported. Pass dense tensors.")
-    return leaf.detach().clone()
-
-
-def _no_backward(_: Any) -> torch.Tensor:
-    raise RuntimeError("the model runs a backward pass inside its forward pass")

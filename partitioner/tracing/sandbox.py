@@ -13,9 +13,37 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.tracing.layers import is_scripted
+from partitioner.tracing.looks import Look
 
 # Each module has a dozen empty tables for hooks.
 _EMPTY_KINDS = (dict, OrderedDict, set)
+
+
+class RandomState:
+    """The states of the global generators, and of the present GPU's if one is in use."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and self._as_plain() == other._as_plain()
+
+    def _as_plain(self) -> tuple[Any, ...]:
+        states = (state for state in (self._cpu, self._cuda) if state is not None)
+        numpy: Any = self._numpy
+        return self._python, numpy[1].tobytes(), numpy[2], *(s.numpy().tobytes() for s in states)
+
+    def restore(self) -> None:
+        """Go back to them."""
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
 
 
 class Sandbox(ExitStack):
@@ -33,6 +61,9 @@ class Sandbox(ExitStack):
         self._originals: dict[int, torch.Tensor] = {}
         self._contents: list[tuple[Any, Any]] = []
         self._backed_up: set[int] = set()
+        # What `back_up` and `restore_later` were given.
+        self.written: list[torch.Tensor] = []
+        self.looks: list[Look] = []
 
     def __enter__(self) -> "Sandbox":
         try:
@@ -55,11 +86,28 @@ class Sandbox(ExitStack):
 
     def back_up(self, tensor: torch.Tensor) -> None:
         """Like `lend`, for a tensor that views may already point into."""
+        self.written.append(tensor)
         if id(tensor) not in self._backed_up and (
             id(tensor) not in self._originals or self._holds_original(tensor)
         ):
             self._backed_up.add(id(tensor))
             self.callback(tensor.data.copy_, tensor.data.clone())
+            if tensor.is_leaf:
+                self.callback(_make_leaf, tensor)
+
+    def restore_later(self, look: Look) -> None:
+        """Also put these Python values back."""
+        self.looks.append(look)
+        self.callback(look.restore)
+
+    def take_over(self, ended: "Sandbox") -> None:
+        """Guard what a run in another sandbox turned out to reach."""
+        for tensor in ended.written:
+            self.back_up(tensor)
+        for look in ended.looks:
+            self.restore_later(
+                Look.at(look.place, look.holder, None if look.complete else look.entries)
+            )
 
     def has_changed(self, buffer: torch.Tensor) -> bool:
         """Whether a buffer's values differ from those that it came with."""
@@ -75,9 +123,7 @@ class Sandbox(ExitStack):
 
     def _remember_process(self) -> None:
         self.callback(torch.set_num_threads, torch.get_num_threads())
-        self.callback(random.setstate, random.getstate())
-        self.callback(np.random.set_state, np.random.get_state())
-        self.callback(torch.set_rng_state, torch.get_rng_state())
+        self.callback(RandomState().restore)
 
     def remember_random_state(self, device: torch.device) -> None:
         """Also restore the generator of an accelerator."""
@@ -88,12 +134,20 @@ class Sandbox(ExitStack):
 
     def _remember(self, module: nn.Module) -> None:
         attributes = vars(module)
+        if is_scripted(module):  # It keeps its mode in compiled code.
+            self.callback(setattr, module, "training", module.training)
         self._contents.append((attributes, attributes.copy()))
         for value in attributes.values():
             if type(value) in _EMPTY_KINDS and not value:
                 self._contents.append((value, None))
             else:
                 self._remember_content(value)
+        for name, buffer in (
+            module._buffers.items() if type(module._buffers) in _EMPTY_KINDS else ()
+        ):
+            # A model that was run with gradients on can leave a buffer that is part of a graph.
+            if buffer is not None and not buffer.is_leaf:
+                module._buffers[name] = buffer.detach()
         loose = [value for value in attributes.values() if isinstance(value, torch.Tensor)]
         for tensor in (*module._parameters.values(), *module._buffers.values(), *loose):
             if tensor is None or id(tensor) in self._originals:
@@ -144,9 +198,16 @@ def _refill(contents: list[tuple[Any, Any]]) -> None:
             (container.update if isinstance(container, dict | set) else container.extend)(content)
 
 
+def _make_leaf(tensor: torch.Tensor) -> None:
+    """Writing a tensor that needs a gradient into a buffer makes the buffer part of its graph."""
+    if tensor.grad_fn is not None:
+        tensor.detach_()
+
+
 def _restore(
     tensor: torch.Tensor, data: torch.Tensor, gradient: torch.Tensor | None, requires: bool
 ) -> None:
+    _make_leaf(tensor)
     tensor.grad = None
     tensor.data = data
     tensor.requires_grad, tensor.grad = requires, gradient

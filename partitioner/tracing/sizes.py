@@ -2,23 +2,26 @@
 
 While tracing, `x.shape` holds these stand-ins. Arithmetic on them builds a formula. Whatever lets
 the plain number out, such as a comparison or `range`, becomes a check that each call must pass.
+Other numbers that change from call to call, such as `x.max().item()`, are carried in the same way.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from partitioner.core.errors import PartitionerError
-from partitioner.tracing.templates import Hole, Scope, fill, holes
+from partitioner.tracing.templates import Hole, OtherPath, Scope, fill, holes
 
 ARITHMETIC = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
+# True while tracing a model that cannot do without sizes as keys.
+HASHABLE = ContextVar("HASHABLE", default=False)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,17 @@ class Extent(Hole):
     def fill(self, scope: Scope) -> int:
         shape = scope.shapes[self.slot]
         return len(shape) if self.axis is None else shape[self.axis]
+
+
+@dataclass(frozen=True)
+class Number(Hole):
+    """The value of a tensor with no axes, as a Python number. `step` made it, unless an input."""
+
+    slot: int
+    step: str | None = None
+
+    def fill(self, scope: Scope) -> Any:
+        return scope.tensors[self.slot].item()
 
 
 @dataclass(frozen=True)
@@ -58,15 +72,28 @@ class Check:
     def verify(self, scope: Scope) -> None:
         """Raise if this call's shapes would have sent the model another way."""
         if (found := self.formula.fill(scope)) != self.expected:
-            raise PartitionerError(
-                f"The model's path depends on a shape at {self.place}: the example gave "
-                f"{self.expected}, and this input gives {found}. Split it again for this shape."
+            numbers = [hole for hole in holes(self.formula) if isinstance(hole, Number)]
+            what = "value" if numbers else "shape"
+            raise OtherPath(
+                f"The model's path depends on a {what} at {self.place}: the example gave "
+                f"{self.expected}, and this input gives {found}.",
+                {number.step: number.fill(scope) for number in numbers if number.step},
             )
 
 
 def shapes_in(template: Any) -> set[int]:
     """The slots whose shapes a template reads."""
     return {hole.slot for hole in holes(template) if isinstance(hole, Extent)}
+
+
+def numbers_in(template: Any) -> set[int]:
+    """The slots that a template reads as numbers."""
+    return {hole.slot for hole in holes(template) if isinstance(hole, Number)}
+
+
+def measures_in(template: Any) -> set[int]:
+    """Both kinds."""
+    return {hole.slot for hole in holes(template) if isinstance(hole, Extent | Number)}
 
 
 Listener = Callable[[Hole, Any], None]
@@ -76,7 +103,9 @@ class Traced:
     """A number with its formula. `listener` hears of each formula whose value gets out."""
 
     def __init__(self, value: Any, formula: Hole, listener: Listener) -> None:
-        self.value, self.formula, self.listener = value, formula, listener
+        self.value = value
+        self.formula = formula
+        self.listener = listener
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -88,6 +117,10 @@ class Traced:
         self.listener(self.formula, self.value)
         return self.value
 
+    def converted(self, kind: type) -> Any:
+        """A stand-in for `int(self)` or `float(self)`."""
+        return traced(kind(self.value), Formula(kind, (self.formula,)), self.listener)
+
     def __int__(self) -> int:
         return int(self.release())
 
@@ -95,16 +128,26 @@ class Traced:
         return float(self.release())
 
     def __hash__(self) -> int:
+        """Like torch's own symbolic sizes, it is no key: a cache would keep it past the trace.
+
+        einops then works out its shapes afresh, which leaves them symbolic.
+        """
+        if not HASHABLE.get():
+            raise TypeError("unhashable type: a size that is being traced")
         return hash(self.release())
 
     def __bool__(self) -> bool:
         return bool(operator.ne(self, 0))
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self._shown())
 
     def __format__(self, specification: str) -> str:
-        return format(self.value, specification)
+        return format(self._shown(), specification)
+
+    def _shown(self) -> Any:
+        """Sizes are put in messages all the time. Text made of any other number may be kept."""
+        return self.release() if numbers_in(self.formula) else self.value
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self.value), (self.release(),)

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 
 from partitioner.tracing.instructions import AfterNode, Instruction, StageFunction, generate
-from partitioner.tracing.program import Program
+from partitioner.tracing.places import Roots
+from partitioner.tracing.program import Program, Unit
+from partitioner.tracing.sizes import Extent
+from partitioner.tracing.steps import Step
 from partitioner.tracing.templates import Device, FloatType, Scope, State, Submodule, holes
 
 Tensors = dict[int, torch.Tensor]
@@ -78,8 +81,32 @@ class Runner:
         weights = [v for v in used if isinstance(v.source, State) and v.dtype.is_floating_point]
         # Whether the half was moved or converted shows in its first weight, or else in its inputs.
         self._witness = (weights[0].source, weights[0].dtype) if weights else None
-        self._dtypes = {slot: program.values[slot].dtype for slot in slots}
+        self._dtypes = program.following_dtypes
         self._traced_device = program.recording.device
+        # Beside an accelerator, these were on the CPU because something wants them there.
+        beside = (s for s in self.inputs if program.values[s].device != self._traced_device)
+        self._kept_on_cpu = [slot for slot in beside if program.values[slot].device.type == "cpu"]
+        self._describe_turns(units)
+        self._describe_changes(program, steps)
+
+    def _describe_turns(self, units: list[Unit]) -> None:
+        """How a call can turn out here to take another path: by values, lengths or axes."""
+        self.decides = any(unit.decisions for unit in units)
+        read = [h for unit in units for check in unit.checks for h in holes(check.formula)]
+        axes = {hole.axis for hole in read if isinstance(hole, Extent)}
+        steps = (step for unit in units for step in unit.steps)
+        counts_vary = any(step.layout and not step.is_layer for step in steps)
+        self.checks_ranks = None in axes
+        self.checks_shapes = counts_vary or bool(axes - {None})
+
+    def _describe_changes(self, program: Program, steps: list[Step]) -> None:
+        """The buffers and weights that the nodes write to, and the Python state that they keep."""
+        recording, own = program.recording, set(steps)
+        slots = {program.lineage(slot)[-1] for step in steps for slot in step.writes}
+        slots.update(s for step in steps for s in step.reads if s in recording.changed_buffers)
+        sources = (program.values[slot].source for slot in sorted(slots))
+        self.changing = [source for source in sources if isinstance(source, State)]
+        self.residents = [r.place for r in recording.residents if not own.isdisjoint(r.steps)]
 
     def run(
         self,
@@ -89,22 +116,24 @@ class Runner:
         after_node: AfterNode | None = None,
         *,
         protect: Iterable[int] | None = None,
-        attributes: dict[str, Any] | None = None,
+        roots: Roots | None = None,
     ) -> Tensors:
         """The outputs, given at least the inputs. `shapes` gains those that others will need.
 
         Inputs that would be overwritten are copied first; `protect` narrows that to some slots.
         `after_node` gets each node's index, the slots that it gave, and the live tensors.
-        `attributes` are the model's, for nodes that set one.
+        `roots` may have a copy of the loss, to run in place of the one that was traced.
         """
         live = {slot: tensors[slot] for slot in self.inputs}
+        for slot in self._kept_on_cpu:
+            live[slot] = live[slot].cpu()
         for slot, order in self._axis_orders.items():
             live[slot] = _laid_out(live[slot], order)
         for slot in self.overwritten if protect is None else protect:
             live[slot] = live[slot].clone()
         for slot in self._measured_inputs:
             shapes[slot] = live[slot].shape
-        scope = Scope(owner, live, shapes, attributes={} if attributes is None else attributes)
+        scope = Scope(owner, live, shapes, roots=roots or {})
         if self._adapts:
             self._adapt(scope, tensors)
         self.function(probed=after_node is not None)(scope, after_node)
@@ -120,7 +149,7 @@ class Runner:
         return vars(self) | {"_functions": {}}
 
     def _adapt(self, scope: Scope, given: Tensors) -> None:
-        pairs = [(self._dtypes[slot], tensor) for slot, tensor in given.items()]
+        pairs = [(self._dtypes[s], tensor) for s, tensor in given.items() if s in self._dtypes]
         if self._witness:
             pairs = [(self._witness[1], self._witness[0].fill(scope))]
         scope.device = pairs[0][1].device if pairs else self._traced_device

@@ -4,14 +4,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
-from partitioner.core.errors import PartitionerError
-from partitioner.core.graph import LABELS
-from partitioner.tracing.inputs import Example, named_leaves
-from partitioner.tracing.sizes import Check
-from partitioner.tracing.templates import Nest, Path, Scope, fill, leaves
+from partitioner.tracing.places import same
+from partitioner.tracing.templates import Nest, OtherPath, Path, Scope, fill, leaves
+
+# Parts of a result that later steps hold as they were, so that they must be the same in each call.
+RESULT_CONSTANTS = (bool, int, float, str, np.ndarray, np.float32, np.float64, np.int64, np.bool_)
 
 
 @dataclass
@@ -27,12 +27,17 @@ class Value:
     dtype: torch.dtype
     strides: tuple[int, ...]
     needs_gradient: bool
+    device: torch.device
     maker: int | None = None
     base: int | None = None
     varies: bool = True
     by_chance: bool = False
     ragged: bool = False
     gains_gradient: bool = False
+    # It is a parameter, or was made of parameters alone.
+    is_weight: bool = False
+    # It has no axes, and stands for a Python number.
+    is_number: bool = False
     # For a parameter, buffer or constant: the template that gives it, and the tensor itself.
     source: Any = None
     tensor: torch.Tensor | None = None
@@ -68,6 +73,17 @@ class Step:
     layout: tuple[bool, ...] | None = None
     # The slot whose shape holds the sizes in the result, and which leaves they are.
     sizes: tuple[int, list[int]] | None = None
+    # The plain leaves of the result, by position.
+    constants: dict[int, Any] = field(default_factory=dict)
+    # For a step that reads a value into Python: the line, and the value.
+    answer: tuple[str, Any] | None = None
+    # As `Node.mixes`, and the weights of quantized layers.
+    mixes: bool = False
+    packed: list[torch.Tensor] = field(default_factory=list)
+    # A digest of each function of the user's that a whole call could run, by name, and the
+    # names and texts in those functions.
+    code: dict[str, str] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()
     first_s: float = 0.0
     # One of torch's own, which returns the same kind of result in every call.
     is_layer: bool = False
@@ -107,10 +123,15 @@ class Step:
             return
         found = leaves(result)
         if tuple(isinstance(leaf, torch.Tensor) for leaf in found) != self.layout:
-            raise PartitionerError(
-                f"{self.name} returned another number of tensors than for the example. "
-                "Split the model again for this input."
-            )
+            raise OtherPath(f"{self.name} returned another number of tensors than for the example.")
+        for position, expected in self.constants.items():
+            value = found[position]
+            is_array = isinstance(value, np.ndarray)
+            if not (np.array_equal(value, expected) if is_array else same(value, expected)):
+                raise OtherPath(
+                    f"{self.name} returned {value!r}, and {expected!r} for the example. Only "
+                    "tensors can change from call to call."
+                )
         if self.sizes:
             scope.shapes[self.sizes[0]] = tuple(found[position] for position in self.sizes[1])
         tensors = (leaf for leaf in found if isinstance(leaf, torch.Tensor))
@@ -124,54 +145,24 @@ class Decision:
     read: Any
     expected: Any
     place: str
+    step: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if (found := self.read(*args, **kwargs)) != self.expected:
-            raise PartitionerError(
+            raise OtherPath(
                 f"The model's path depends on a value at {self.place}: the example gave "
-                f"{self.expected}, and this input gives {found}. Move the choice into a "
-                "submodule, which then stays whole."
+                f"{self.expected}, and this input gives {found}. If the choice is moved into a "
+                "submodule, that stays whole, and any input can take either path.",
+                {self.step: found},
             )
+
+
+def as_number(tensor: torch.Tensor) -> torch.Tensor:
+    """What is carried for `tensor.item()`: a copy, which no later write can change."""
+    return tensor.detach().reshape(()).clone()
 
 
 def attach_hook(tensor: torch.Tensor, method: str, *args: Any, **kwargs: Any) -> None:
     """Register a hook or retain a gradient, if there is to be one."""
     if tensor.requires_grad:
         getattr(tensor, method)(*args, **kwargs)
-
-
-@dataclass
-class Recording:
-    """One run of a model, as steps that can be run again.
-
-    `output` is a template, and None if the run was stopped early.
-    `modes` holds the `training` flag of each module whose traced code read it, and `settings`
-    the other plain attributes that it read. `dtype_doubt` is a place where it looked at a dtype.
-    """
-
-    model: nn.Module
-    values: list[Value]
-    steps: list[Step]
-    checks: list[Check]
-    example: Example
-    label_slots: dict[str, int]
-    output: Any
-    complete: bool
-    training: bool
-    device: torch.device
-    has_loss: bool
-    modes: dict[Path, bool]
-    settings: list[tuple[Path, str, Any]]
-    dtype_doubt: str | None
-    asks_about_gradients: bool
-    pretends_no_grad: bool
-    changed_buffers: set[int]
-    notes: list[str]
-
-    def match_labels(self, labels: Any) -> dict[int, torch.Tensor]:
-        """The tensors of a step's labels, by slot."""
-        given = dict(named_leaves(LABELS, labels)) if self.label_slots else {}
-        for name in self.label_slots:
-            if not isinstance(given.get(name), torch.Tensor):
-                raise PartitionerError(f"The loss needs a tensor as {name}. Pass labels= to step.")
-        return {slot: given[name] for name, slot in self.label_slots.items()}

@@ -1,39 +1,44 @@
 """Nested arguments and results, with holes where the values go that change from call to call."""
 
 import copy
-import enum
 import functools
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.tracing import places
+from partitioner.tracing.places import Place, Roots
 
 Path = tuple[str, ...]
 
-_ATOMS = (
-    *(type(None), int, float, complex, str, bytes, range, type(...), enum.Enum, type),
-    *(types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType),
-    *(torch.Tensor, torch.SymInt, torch.SymFloat, torch.dtype, torch.device, nn.Module),
-    *(torch.Generator, torch.UntypedStorage, np.ndarray, np.generic),
-)
+_ATOMS = places.ATOMS + places.SEALED
+
+
+class OtherPath(PartitionerError):
+    """The model would not take the recorded path in this call, so it has to be traced again.
+
+    If values decided that, `found` has them, by the name of the step that read each.
+    """
+
+    def __init__(self, message: str, found: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.found = found or {}
 
 
 @dataclass
 class Scope:
-    """What holes are filled from: a module's tree, and tensors and shapes by slot."""
+    """What holes are filled from: a module's tree, tensors and shapes by slot, and `roots`."""
 
     owner: nn.Module
     tensors: dict[int, torch.Tensor]
     shapes: dict[int, tuple[int, ...]]
     device: torch.device | None = None
     dtypes: dict[torch.dtype, torch.dtype] = field(default_factory=dict)
-    attributes: dict[str, Any] = field(default_factory=dict)
+    roots: Roots = field(default_factory=dict)
 
     def module(self, path: Path) -> Any:
         """The submodule at `path`."""
@@ -87,13 +92,23 @@ class Submodule(Hole):
 
 
 @dataclass(frozen=True)
-class Assignment(Hole):
-    """A function that sets an attribute of the model."""
+class Existing(Hole):
+    """An object that is there before the call, such as a cache that the caller passes in."""
 
-    name: str
+    place: Place
 
-    def fill(self, scope: Scope) -> Callable[[Any], None]:
-        return functools.partial(scope.attributes.__setitem__, self.name)
+    def fill(self, scope: Scope) -> Any:
+        return self.place.get(scope.roots)
+
+
+@dataclass(frozen=True)
+class TheLoss(Hole):
+    """The loss that was traced, or a copy of it where the scope has one."""
+
+    traced: Callable[..., torch.Tensor]
+
+    def fill(self, scope: Scope) -> Any:
+        return scope.roots.get(places.LOSS, self.traced)
 
 
 class Device(Hole):
@@ -147,25 +162,62 @@ def holes(template: Any) -> Iterator[Hole]:
             yield from holes(part)
 
 
-def make_template(value: Any, convert: Callable[[Any], Any]) -> Any:
+def make_template(
+    value: Any, convert: Callable[[Any], Any], existing: Mapping[int, Place] | None = None
+) -> Any:
     """`value` with `convert` applied to each leaf.
 
     Lists and dicts are always built anew, in case the callee changes them. Other objects are
     taken apart as `copy` would, but only if they hold a tensor or a hole.
+
+    With `existing`, the value outlives the call. The objects with those ids are then looked up at
+    their places, and every other one is built anew, so that no two calls share it.
     """
-    return _convert(value, convert, ())[0]
+    return _Converter(convert, existing).template(value)[0]
 
 
-def _convert(value: Any, convert: Callable[[Any], Any], outer: tuple[int, ...]) -> tuple[Any, bool]:
-    if issubclass(type(value), _ATOMS) or id(value) in outer or (opened := _open(value)) is None:
-        leaf = convert(value)
-        return leaf, leaf is not value or isinstance(leaf, torch.Tensor)
-    build, parts = opened
-    converted = [_convert(part, convert, (*outer, id(value))) for part in parts]
-    varies = any(varies for _, varies in converted)
-    if varies or type(value) in (list, dict):
-        return Nest(build, tuple(item for item, _ in converted)), varies
-    return value, False
+class _Converter:
+    def __init__(self, convert: Callable[[Any], Any], existing: Mapping[int, Place] | None) -> None:
+        self._convert = convert
+        self._existing = existing
+        # The objects that are being taken apart, each with the marker for a part that points back.
+        self._open: dict[int, _Cycle | None] = {}
+
+    def template(self, value: Any) -> tuple[Any, bool]:
+        """The template, and whether it differs from call to call."""
+        key = id(value)
+        if self._existing and key in self._existing:
+            return Existing(self._existing[key]), True
+        if key in self._open:
+            marker = self._open[key] = self._open[key] or _Cycle()
+            return marker, True
+        if issubclass(type(value), _ATOMS) or (opened := _open(value)) is None:
+            leaf = self._convert(value)
+            return leaf, leaf is not value or isinstance(leaf, torch.Tensor)
+        build, parts = opened
+        self._open[key] = None
+        converted = [self.template(part) for part in parts]
+        if cycle := self._open.pop(key):
+            build = functools.partial(cycle.close, build)
+        varies = any(varies for _, varies in converted)
+        varies |= self._existing is not None and places.is_holder(value)
+        if varies or type(value) in (list, dict):
+            return Nest(build, tuple(item for item, _ in converted)), varies
+        return value, False
+
+
+class _Cycle:
+    """Stands, inside an object that is being built, for that very object."""
+
+    def close(self, build: Callable[[list[Any]], Any], items: list[Any]) -> Any:
+        built = build(items)
+        for _, holder in list(places.walk(Place(""), built)):
+            for key, part in places.entries(holder).items() if places.is_holder(holder) else ():
+                if part is self:
+                    places.put(holder, key, built)
+                elif type(part) is tuple and any(item is self for item in part):
+                    places.put(holder, key, tuple(built if p is self else p for p in part))
+        return built
 
 
 def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:

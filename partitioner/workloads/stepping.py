@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from partitioner.core.profile import Mode
+from partitioner.tracing.attempt import Subject
+from partitioner.tracing.losses import as_loss
 from partitioner.tracing.modes import switch
 from partitioner.tracing.program import Program
-from partitioner.tracing.running import as_loss, record
+from partitioner.tracing.router import Detour
+from partitioner.tracing.running import record, record_this_call
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.workloads.placing import place
 from partitioner.workloads.workload import Workload
@@ -42,23 +45,20 @@ def trace_step(
     *,
     until: str | None = None,
     now_s: Callable[[], float] = time.perf_counter,
+    detour: Detour | None = None,
 ) -> Program:
-    """The model is in that mode and on `device`. In training the step ends in the loss."""
+    """The model is in that mode and on `device`. In training the step ends in the loss.
+
+    With a `detour`, it is the very next step that is traced, and not the usual one.
+    """
     training = mode == "training"
 
     def trace(example: Any) -> Program:
         args, kwargs, labels = example
         loss = as_loss(work.loss, labels) if training else None
-        recording = record(
-            work.model,
-            args,
-            kwargs,
-            sandbox,
-            loss=loss,
-            until=until,
-            no_grad=not training,
-            now_s=now_s,
-        )
-        return Program(recording)
+        subject = Subject(work.model, args, kwargs, loss, until, not training, now_s)
+        if detour is None:
+            return Program(record(subject, sandbox))
+        return Program(record_this_call(subject, detour.state, detour.state_values, detour.answers))
 
     return place((work.args, work.kwargs, work.labels), device, trace)

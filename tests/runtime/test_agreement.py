@@ -124,7 +124,11 @@ def test_sides_that_would_train_differently_are_refused(client, server, cause):
     [
         (lambda m: m.c.requires_grad_(False), "c.weight was frozen"),
         (lambda m: m.norm.eval(), "another mode"),
-        (lambda m: setattr(m.drop, "p", 0.5), "drop.p was 0.0"),
+        (lambda m: setattr(m.norm, "forward", torch.sin), "norm.forward was changed"),
+        (lambda m: m.c.register_forward_hook(print), "c has gained a hook"),
+        (lambda m: m.c.weight.register_hook(torch.neg), "c.weight has other hooks"),
+        (lambda m: setattr(m, "c", nn.Linear(6, 6)), "c was replaced"),
+        (lambda m: m.a.load_state_dict(build().a.state_dict(), assign=True), "a.weight was repl"),
         (lambda m: m.load_state_dict(build().state_dict()), "was written to"),
     ],
 )
@@ -139,10 +143,11 @@ def test_a_change_that_the_server_would_miss_is_refused(change, cause):
 
 def test_fetching_does_not_hide_a_changed_setting():
     with connected(model := build(), build()) as remote:
-        model.drop.p = 0.5
+        model.norm.eps = 0.5
         remote.fetch()
-        with pytest.raises(pt.PartitionerError, match=r"drop\.p was 0"):
-            remote.step(X, labels=Y)
+        assert remote.step(X, labels=Y) != pytest.approx(F.cross_entropy(build()(X), Y).item())
+        remote.fetch()
+        assert_close(remote.eval()(X), model(X))
 
 
 def test_a_models_own_train_method_is_followed():
@@ -181,8 +186,10 @@ def test_python_state_that_training_changed_on_the_server_is_not_evaluated_stale
     model, served = (build(staged, tail=with_forward(warming, steps=1)) for _ in range(2))
     with connected(model, served) as remote:
         remote.step(X, labels=Y)
-        with pytest.raises(pt.PartitionerError, match="steps was 1, and now is 2"):
-            remote.eval()(X)
+        found = remote.eval()(X)
+        remote.fetch()
+        assert model.tail.steps == 2
+        assert_close(found, model(X))
 
 
 def test_fetching_brings_buffers_that_a_state_dict_leaves_out():

@@ -17,7 +17,7 @@ import partitioner as pt
 from partitioner.runtime import heartbeat, session
 from partitioner.runtime.connection import Connection, NoAnswer
 from partitioner.runtime.pacing import PacedLink
-from partitioner.runtime.places import Places
+from partitioner.runtime.seats import Seats
 from partitioner.wire import transport
 from tests.runtime.test_remote import batches, small, train_unsplit
 
@@ -207,9 +207,9 @@ def test_a_step_that_ctrl_c_broke_off_is_applied_once(at, place):
             work.model[0].weight.register_hook(press)
         else:
             owner, name = {
-                "forward": (client._divisions["training"].head, "run"),
+                "forward": (client._first["training"].head, "run"),
                 "waiting": (client._line, "call"),
-                "update": (client._optimizer, "step"),
+                "update": (client._optimizer._own, "step"),
             }[place]
             inner = getattr(owner, name)
             setattr(owner, name, lambda *args, **kwargs: (inner(*args, **kwargs), press())[0])
@@ -235,7 +235,7 @@ def test_a_batch_that_only_the_server_applied_is_not_applied_again():
 
 
 def age(server):
-    for own in server._places._sessions.values():
+    for own in server._seats._sessions.values():
         own.heard_s -= heartbeat.SILENCE_S
 
 
@@ -246,7 +246,7 @@ def test_a_dead_client_gives_way_and_is_told_where_its_tail_is():
         pt.connect(server.address, work, at="2") as first,
     ):
         first.step(steps[0][0], labels=steps[0][1])
-        first._client._stop_heartbeat()
+        first._client._tail.stop_heartbeat()
         age(server)
         pt.connect(server.address, small(), at="0").close()
         with pytest.raises(pt.PartitionerError, match=f"saved on the.*{server.saved[0].name}"):
@@ -255,9 +255,9 @@ def test_a_dead_client_gives_way_and_is_told_where_its_tail_is():
 
 
 def test_an_idle_client_keeps_its_place_until_it_is_dropped(monkeypatch):
-    heard, hear = threading.Event(), Places.hear
+    heard, hear = threading.Event(), Seats.hear
     monkeypatch.setattr(heartbeat, "INTERVAL_S", 0.01)
-    monkeypatch.setattr(Places, "hear", lambda *args: (hear(*args), heard.set()))
+    monkeypatch.setattr(Seats, "hear", lambda *args: (hear(*args), heard.set()))
     with pt.Server(small(), max_clients=1) as server:
         idle = pt.connect(server.address, small(), at="0")
         age(server)
@@ -265,7 +265,7 @@ def test_an_idle_client_keeps_its_place_until_it_is_dropped(monkeypatch):
         assert heard.wait(30)
         with pytest.raises(pt.PartitionerError, match="limit of 1 clients"):
             pt.connect(server.address, small(), at="0")
-        stop = idle._client._stop_heartbeat
+        stop = idle._client._tail.stop_heartbeat
         del idle
         gc.collect()
         assert not stop.alive

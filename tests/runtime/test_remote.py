@@ -222,15 +222,17 @@ def test_bad_messages_are_refused_and_others_are_still_served():
     ):
         client, good = remote._client, torch.zeros(4, 8)
 
-        def run(tensors, mode="inference", **fields):
-            return lambda: encode(replace(client._request(mode), **fields), tensors)
+        def run(tensors, **fields):
+            division = client._first["inference"]
+            return lambda: encode(replace(client._request(division), **fields), tensors)
 
         refusals = [
-            (run({"1": torch.zeros(4, 9)}), "0 arrived as 4x9 float32, and must be 4x8"),
+            (run({"1": torch.zeros(4, 9)}), "0 arrived as 4x9 float32, not 4x8"),
             (run({"1": good.double()}), "arrived as 4x8 float64"),
             (run({"1": good, "9": good}), "exactly these tensors"),
-            (run({"1": good}, batch_size=10**9), "outside the limits"),
-            (run({"1": good}, "training"), "connected for inference"),
+            (run({"1": torch.zeros(0, 2**32)}), "outside the limit"),
+            (run({"1": good}, number=7), "has not traced a path"),
+            (run({"1": good}, mode="training"), "connected for inference"),
             (run({"1": good}, session="guess"), "no longer knows this client"),
             (run({"1": good}, sequence=1), "out of order"),
             ([pickle.dumps(good)], "damaged"),

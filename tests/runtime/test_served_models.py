@@ -70,7 +70,6 @@ def test_labels_may_be_classes_or_their_probabilities(at, soft_example):
     assert_trains_as_unsplit(build, at, steps)
 
 
-@pytest.mark.xfail(reason="the tracer cannot list the children of a scripted module", strict=True)
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("at", ["0", "1"])
 @pytest.mark.parametrize("how", ["script", "trace"])

@@ -9,8 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.tracing.api import trace_program
-from partitioner.tracing.halves import make_halves
+from partitioner.tracing.api import split_programs, trace_program
 from tests.splitting import assert_same_step, split_quietly
 from tests.tracing.awkward import KEPT_WHOLE, MODELS, padded_encoder, with_forward
 
@@ -53,7 +52,7 @@ def test_any_valid_cut_in_three_is_the_model(name):
         head = program.graph.closure(rng.sample(nodes, 1))
         both = program.graph.closure([*head, *rng.sample(nodes, 2)])
         stages = [sorted(head), sorted(both - head), sorted(set(nodes) - both)]
-        assert_same_step(model, make_halves([(program, stages)], ""), batch(5))
+        assert_same_step(model, split_programs([program], stages, "input"), batch(5))
 
 
 @pytest.mark.parametrize("name", KEPT_WHOLE)
@@ -104,9 +103,10 @@ def test_keyword_dict_and_integer_inputs():
     assert_same_step(
         model, (head, tail), (), {"batch": dict(reversed(given.items())), "repeats": 2} | kwargs
     )
-    with pytest.raises(pt.PartitionerError, match="repeats=2, and this call gives 3"):
-        head(given, 3, **kwargs)
-    with pytest.raises(pt.PartitionerError, match="tensor as mask"):
+    assert_same_step(model, (head, tail), (given, 3), kwargs)
+    with pytest.raises(pt.PartitionerError, match=r"repeats=\d, and this call gives 4"):
+        copy.deepcopy(head)(given, 4, **kwargs)
+    with pytest.raises(pt.PartitionerError, match=r"tensor as mask.*rejects its input"):
         head(given, 2)
 
 
@@ -156,7 +156,7 @@ def compiled(model):
 @pytest.mark.parametrize("wrap", [nn.DataParallel, compiled])
 def test_wrappers_keep_their_keys_and_leave_names_alone(wrap):
     inner = MODELS["skips"]()
-    model = wrap(inner)
+    model = wrap(inner).cpu()  # DataParallel moves its module to a lone GPU.
     assert names(pt.trace(model, batch())) == names(pt.trace(inner, batch()))
     assert_same_step(inner, split_quietly(model, batch(), at="b"), batch(3))
 
@@ -168,7 +168,9 @@ def test_a_choice_in_the_model_itself_is_checked_at_each_call():
     head, tail = pt.split(model, (x,), at="a")
     assert_close(tail(*head(2 * x)), model(2 * x))
     with pytest.raises(pt.PartitionerError, match=r"depends on a value at test_split.py:\d+"):
-        tail(*head(-x))
+        copy.deepcopy(head)(-x)
+    for sign in (-1, 1, -1):
+        assert_same_step(model, (head, tail), (sign * x,))
 
 
 def test_a_helper_method_without_weights_stays_whole_on_its_own():
@@ -197,24 +199,27 @@ def test_sizes_that_a_whole_module_returns_follow_the_input():
     assert_same_step(model, pt.split(model, batch(), at="exp"), batch(7))
 
 
-def test_a_shape_that_changes_the_path_is_refused():
+def test_a_shape_that_changes_the_path_is_followed_but_not_by_a_copy():
     model = with_forward(lambda self, x: self.c(self.a(x) if x.shape[0] % 2 else self.b(x)))
     head, tail = pt.split(model, batch(4), at="b")
     assert_same_step(model, (head, tail), batch(6))
     with pytest.raises(pt.PartitionerError, match=r"depends on a shape at test_split.py:\d+"):
-        head(*batch(3))
+        copy.deepcopy(head)(*batch(3))
+    assert_same_step(model, (head, tail), batch(3))
 
 
-def test_a_model_with_state_of_its_own_stays_whole():
+def test_a_model_whose_state_never_settles_stays_whole():
     def forward(self, x):
-        self.calls += 1
-        return self.b(self.a(x)) * self.calls
+        self.calls.append(None)
+        return self.b(self.a(x)) * len(self.calls)
 
-    model, (x,) = with_forward(forward, calls=0), batch()
+    model, (x,) = with_forward(forward, calls=[]), batch()
     assert names(pt.trace(model, (x,))) == ["model"]
     head, tail = pt.split(model, (x,), at="model")
     assert_close(2 * tail(*head(x)), tail(*head(x)))
-    with pytest.raises(pt.PartitionerError, match="stays whole: it sets the attribute calls"):
+    with pytest.raises(
+        pt.PartitionerError, match=r"stays whole: its state \(calls\) has another form"
+    ):
         pt.split(model, (x,), at="a")
 
 

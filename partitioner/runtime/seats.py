@@ -1,4 +1,4 @@
-"""A server's places for clients, and what becomes of the tail of a client that leaves."""
+"""A server's seats for clients, and what becomes of the tail of a client that leaves."""
 
 import logging
 import tempfile
@@ -14,7 +14,7 @@ log = logging.getLogger("partitioner")
 _MOST_REMEMBERED = 10_000
 
 
-class Places:
+class Seats:
     """Sessions by key. A session is dropped only once its trained tail is safe.
 
     Only `hear` may be called from another thread than the worker's.
@@ -52,7 +52,7 @@ class Places:
         raise Forgotten(f"{reason} It had no trained tail to save.")
 
     def make_room(self) -> None:
-        """If all places are taken, free that of a dead client, or raise."""
+        """If all seats are taken, free that of a dead client, or raise."""
         if len(self._sessions) < self._count:
             return
         refusal = f"It already has its limit of {self._count} clients."
@@ -67,11 +67,11 @@ class Places:
         raise PartitionerError(refusal)
 
     def add(self, key: str, session: Session) -> None:
-        """Give a place to a new client."""
+        """Give a seat to a new client."""
         self._sessions[key] = session
 
     def leave(self, key: str, fetched_steps: int) -> Path | None:
-        """Free a client's place. Returns the file with its tail, unless the client has that."""
+        """Free a client's seat. Returns the file with its tail, unless the client has that."""
         if key in self._sessions or key not in self._left:
             self.session(key)
             self._drop(key, self._folder, fetched_steps)

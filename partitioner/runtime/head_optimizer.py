@@ -1,0 +1,89 @@
+"""The optimizer of a client's own stages, which follows the one that the user gave."""
+
+from typing import Any
+
+import torch
+
+from partitioner.core.errors import PartitionerError
+from partitioner.runtime import optimizer_state
+from partitioner.runtime.division import Division, Named, tune, update
+from partitioner.runtime.interrupts import HeldInterrupts
+from partitioner.runtime.protocol import Fetch, Load, Updates
+from partitioner.runtime.tail import RemoteTail
+from partitioner.runtime.traced import TracedWorkload
+from partitioner.tracing.optimizers import OptimizerWatch, group_settings, make_optimizer, put_state
+from partitioner.wire.codec import encode, in_parts
+
+
+class HeadOptimizer:
+    """An instance of the user's is never stepped. Its settings and state reach both sides."""
+
+    def __init__(self, traced: TracedWorkload, division: Division) -> None:
+        self._traced = traced
+        self._model = traced.work.model
+        self._given = traced.work.optimizer
+        here = division.state(self._model, division.head, division.last)
+        self._own = make_optimizer(self._given, here)
+        self._elsewhere = set(self._model.parameters()).difference(here)
+        self.updates = traced.updates()
+        self._groups = self._read_groups()
+        self._groups_of_this_step = self._groups
+        self._watch = None
+        self._state_is_sent = True
+        if isinstance(self._given, torch.optim.Optimizer):
+            self._watch = OptimizerWatch(self._given)
+            self._state_is_sent = not self._given.state
+
+    def follow(self, tail: RemoteTail, lr: float | None) -> None:
+        """Before a step: give both sides any state that the user's instance was loaded with."""
+        if lr and len({settings.get("lr") for settings in self.updates.values()}) > 1:
+            raise PartitionerError(
+                "The optimizer's groups have different rates, which lr= would make equal. Pass "
+                "an optimizer instance to connect, and change its groups, as a scheduler does."
+            )
+        if self._watch is None:
+            return
+        self._watch.check()
+        if self._state_is_sent and not self._watch.has_new_state():
+            return
+        self._state_is_sent = False
+        state = optimizer_state.flatten(self._given, self._model, self._elsewhere)
+        for number, part in enumerate(in_parts(state, tail.opened.max_message_bytes // 2)):
+            tail.send("Load", encode(Load(tail.key, first=number == 0), part))
+        if self._own:
+            self._own.state.clear()
+            put_state(self._own, self._given.state)
+        self._watch.settle()
+        self._state_is_sent = True
+
+    def begin_step(self, lr: float | None) -> Updates:
+        """Take on the step's settings. Returns them for the server, if any have changed."""
+        if self._own:
+            self._own.zero_grad()
+        self._groups_of_this_step = self._read_groups()
+        changed: Updates = {}
+        if self._groups_of_this_step != self._groups:
+            changed = self.updates = self._traced.updates()
+        tune(self._own, self._model, lr, changed)
+        return changed
+
+    def end_step(self) -> None:
+        """Update the weights."""
+        update(self._own)
+        self._groups = self._groups_of_this_step
+
+    def fetch(self, tail: RemoteTail) -> None:
+        """Copy the state of both sides into the user's instance, unless its own is the newer."""
+        if self._watch is None or self._watch.has_new_state() or not self._state_is_sent:
+            return
+        with HeldInterrupts() as interrupts:
+            state: Named = {}
+            for _, tensors in tail.parts(Fetch(tail.key, optimizer=True), interrupts.waiting):
+                state |= tensors
+            put_state(self._given, optimizer_state.unflatten(state, self._model))
+            if self._own:
+                put_state(self._given, self._own.state)
+            self._watch.settle()
+
+    def _read_groups(self) -> list[dict[str, Any]]:
+        return list(map(group_settings, getattr(self._given, "param_groups", ())))

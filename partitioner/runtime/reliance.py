@@ -1,0 +1,93 @@
+"""The Python values that the server's stage relies on, of which each side has its own."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from partitioner.core.errors import PartitionerError
+from partitioner.runtime.division import Division
+from partitioner.tracing import places
+from partitioner.tracing.layers import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
+from partitioner.tracing.looks import Look, looks_within
+from partitioner.tracing.places import MISSING, Outside, Place, Roots
+from partitioner.tracing.steps import Step
+from partitioner.tracing.templates import Submodule
+
+
+def remote_modules(
+    divisions: Iterable[Division], roots: Roots
+) -> Iterator[tuple[Place, nn.Module]]:
+    """Each module that the server calls, and each inside those."""
+    members = ((division, member) for division in divisions for member in division.remote.members)
+    pending = [d.place_at(member.path) for d, member in members if isinstance(member, Submodule)]
+    seen: set[int] = set()
+    while pending:
+        module: Any = (place := pending.pop()).get(roots)
+        if isinstance(module, nn.Module) and not is_scripted(module) and id(module) not in seen:
+            seen.add(id(module))
+            yield place, module
+            pending += [place.child("_modules").child(name) for name in module._modules]
+
+
+def layer_looks(divisions: Iterable[Division], roots: Roots) -> list[Look]:
+    """What only a user changes: hooks, and the settings of torch's own layers."""
+    looks = []
+    for place, module in remote_modules(divisions, roots):
+        tables = [*HOOK_TABLES]
+        if is_predictable(module):
+            public = [key for key in vars(module) if key[0] != "_" and key not in TORCHS_OWN]
+            looks.append(Look.at(place, module, [*public, "forward"]))
+            tables.append("_buffers")
+        looks += [Look.at(place.child(name), vars(module)[name]) for name in tables]
+    return looks
+
+
+def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
+    """What the stage's own code may change too: the other modules' values, and all they read."""
+    looks = []
+    for place, module in remote_modules(divisions, roots):
+        if not is_predictable(module):
+            looks.append(whole := Look.at(place, module))
+            whole.ignored.update(TORCHS_OWN)
+            looks.append(Look.at(place.child("_buffers"), module._buffers))
+            for key, value in whole.entries.items():
+                if key not in TORCHS_OWN and type(value) in (dict, *places.SEQUENCES):
+                    looks += looks_within(place.child(key), value)
+    for division in divisions:
+        for step in division.remote_steps:
+            looks += _again(division.program.recording.settings.get(step, ()), roots)
+        for place in division.server_state:
+            if (holder := place.holder(roots)) is not MISSING:
+                looks.append(Look.at(Place(place.root, place.keys[:-1]), holder, place.keys[-1:]))
+                looks += (
+                    looks_within(place, place.get(roots)) if place.keys[-1] != places.ALL else []
+                )
+    # A generator of random numbers moves on at its own pace on each side.
+    return [look for look in looks if not isinstance(look.holder, places.GENERATORS)]
+
+
+def _again(looks: Iterable[Look], roots: Roots) -> Iterator[Look]:
+    """The same entries, as they are now under these roots."""
+    for look in looks:
+        if (holder := look.place.get(roots)) is not MISSING:
+            yield Look.at(look.place, holder, None if look.complete else look.entries)
+
+
+def is_shared(division: Division, step: Step) -> bool:
+    """Whether the step reaches the model by a global or a closure, and so not a client's copy."""
+    looks = division.program.recording.settings.get(step, ())
+    return any(isinstance(k.place.root, Outside) and isinstance(k.holder, nn.Module) for k in looks)
+
+
+def check_state_is_the_clients(division: Division) -> None:
+    """Raise if the server would keep state outside the client's own copy of the model."""
+    for resident in division.residents:
+        is_global = isinstance(resident.place.root, Outside)
+        shared = [step for step in resident.steps if is_global or is_shared(division, step)]
+        if shared and not resident.is_harmless:
+            raise PartitionerError(
+                f"{shared[0].name} changes {resident.place.name} by way of a global or a closure. "
+                "On a server all clients would share that, and none would see it. Keep it in an "
+                f"attribute of the module, or cut after {shared[-1].name}."
+            )

@@ -1,0 +1,125 @@
+"""What some holders held at one time, and finding what has changed since."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from partitioner.tracing import places
+from partitioner.tracing.places import MISSING, Place
+
+
+@dataclass(eq=False)
+class Look:
+    """Some entries of the holder at `place`. If it is `complete`, a new entry is a change too.
+
+    `ignored` are keys whose changes do not count.
+    """
+
+    place: Place
+    holder: Any
+    entries: dict[Any, Any]
+    complete: bool = False
+    ignored: set[Any] = field(default_factory=set)
+
+    @staticmethod
+    def at(place: Place, holder: Any, keys: Iterable[Any] | None = None) -> "Look":
+        """A look at those keys now, or at all."""
+        if keys is None:
+            return Look(place, holder, places.entries(holder), complete=True)
+        return Look(place, holder, {key: places.entry(holder, key) for key in keys})
+
+    def changed_keys(self) -> list[Any]:
+        """The keys whose entries differ now."""
+        now = Look.at(self.place, self.holder, None if self.complete else self.entries).entries
+        pairs = itertools.chain(zip(now, self.entries), zip(now.values(), self.entries.values()))  # noqa: B905
+        if len(now) == len(self.entries) and all(itertools.starmap(operator.is_, pairs)):
+            return []
+        return [
+            key
+            for key in self.entries | now
+            if key not in self.ignored
+            and not places.same(self.entries.get(key, MISSING), now.get(key, MISSING))
+        ]
+
+    def restore(self) -> None:
+        """Put the entries back."""
+        keys = self.changed_keys()
+        for key in keys:
+            places.put(self.holder, key, self.entries.get(key, MISSING))
+        if keys and self.complete and isinstance(self.holder, dict):
+            for key in self.entries:  # In their old order.
+                self.holder[key] = self.holder.pop(key)
+
+
+def looks_within(place: Place, value: Any) -> list[Look]:
+    """A complete look at each holder that can be reached from `value`."""
+    return [Look.at(*found) for found in places.walk(place, value) if places.is_holder(found[1])]
+
+
+class Change(NamedTuple):
+    """The value at `place` is no longer `old`."""
+
+    place: Place
+    old: Any
+    new: Any
+
+    def describe(self) -> str:
+        """Such as `drop.p was 0.1, and now is 0.5`."""
+        keys, name = self.place.keys, self.place.name
+        if len(keys) > 1 and str(keys[-2]).endswith("_hooks"):
+            owner = Place(self.place.root, keys[:-2]).name
+            return f"{owner} has {'lost' if self.new is MISSING else 'gained'} a hook"
+        if all(isinstance(value, places.PLAIN) or value is MISSING for value in self[1:]):
+            return f"{name} was {self.old!r}, and now is {self.new!r}"
+        was_replaced = isinstance(self.old, torch.Tensor | torch.nn.Module)
+        return f"{name} was {'replaced' if was_replaced else 'changed'}"
+
+
+class Watch:
+    """Tells quickly whether any of many looks is out of date. It is asked before every call."""
+
+    def __init__(self, looks: Iterable[Look] = ()) -> None:
+        self.looks = list(looks)
+        self._index()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy would watch copies of the holders, which nobody changes."""
+        return Watch, ()
+
+    def _index(self) -> None:
+        """Lay out the dicts' present entries in flat lists, which C code can compare."""
+        tabled = [(look, places.table_of(look.holder)) for look in self.looks]
+        self._others = [look for look, table in tabled if table is None]
+        dicts = [(look, table) for look, table in tabled if table is not None]
+        found = [(t, key) for look, t in dicts for key in look.entries if key not in look.ignored]
+        self._tables = [table for table, _ in found]
+        self._keys = [key for _, key in found]
+        self._sized = [table for look, table in dicts if look.complete]
+        self._is_current = not any(look.changed_keys() for look, _ in dicts)
+        self._values = list(self._read())
+        self._lengths = list(map(len, self._sized))
+
+    def _read(self) -> Iterable[Any]:
+        return map(dict.get, self._tables, self._keys, itertools.repeat(MISSING))
+
+    def changes(self) -> list[Change]:
+        """All that differs from the looks."""
+        as_indexed = (
+            all(map(operator.is_, self._read(), self._values))
+            and list(map(len, self._sized)) == self._lengths
+        )
+        if not as_indexed:
+            self._index()
+        return [
+            Change(
+                look.place.child(key),
+                look.entries.get(key, MISSING),
+                places.entry(look.holder, key),
+            )
+            for look in (self._others if self._is_current else self.looks)
+            for key in look.changed_keys()
+        ]

@@ -1,0 +1,53 @@
+"""Whose code is running: Partitioner's or torch's, an installed library's, or the user's own."""
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+# Each ends in a separator, so that `torchaudio` is not taken for `torch`.
+_NOT_THE_MODEL = (
+    f"{Path(__file__).parent.parent}{os.sep}tracing{os.sep}",
+    f"{Path(torch.__file__).parent}{os.sep}",
+    "<frozen",
+)
+
+
+def caller() -> FrameType:
+    """The innermost frame of the model's own code."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+        frame = frame.f_back
+    return frame
+
+
+def source_line() -> str:
+    """The file name, without its folder, and the line at which the model now is."""
+    frame = caller()
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def is_models_file(filename: str) -> bool:
+    """Whether the code of that file can be a model's own."""
+    return not filename.startswith(_NOT_THE_MODEL) and not _is_standard(filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_file(filename: str) -> bool:
+    """Whether it is, besides, not part of an installed package."""
+    return is_models_file(filename) and not _is_installed(filename)
+
+
+def _is_installed(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_standard(filename: str) -> bool:
+    return filename.startswith(sysconfig.get_path("stdlib") + os.sep) and not _is_installed(
+        filename
+    )

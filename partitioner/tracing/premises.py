@@ -1,0 +1,86 @@
+"""What a recording took for granted about its model, and whether that still holds."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from partitioner.tracing.capture import autocast_settings
+from partitioner.tracing.layers import HOOK_TABLES, is_scripted, unwrap
+from partitioner.tracing.looks import Look, Watch
+from partitioner.tracing.places import MODEL, Place
+from partitioner.tracing.recording import Recording
+from partitioner.tracing.templates import FloatType, Scope, Submodule, holes
+
+
+class Premises:
+    """A copy has no model to check, and keeps only the premise about autocast.
+
+    If one is broken, tracing again mends that. A change of `structure` is another matter: a new
+    layer or parameter would be in no optimizer that was made from the halves.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        opened = list(_opened_modules(recording))
+        self.structure = Watch(
+            Look.at(place.child(name), vars(module)[name])
+            for place, module in opened
+            for name in ("_modules", "_parameters")
+        )
+        hooks = (
+            Look.at(place.child(name), vars(module)[name])
+            for place, module in opened
+            for name in HOOK_TABLES
+        )
+        self.values = Watch((*map(_without_buffers, recording.premises), *hooks))
+        self._frozen: list[tuple[Any, str]] = []
+        if recording.asks_about_gradients:
+            named = recording.model.named_parameters()
+            self._frozen = [(weakref.ref(p), name) for name, p in named if not p.requires_grad]
+        # Under autocast a tensor has another dtype, which the steps miss only if they use dtypes.
+        templates = (t for step in recording.steps for t in (step.args, step.kwargs))
+        uses_dtypes = any(isinstance(h, FloatType) for t in templates for h in holes(t))
+        self._autocast = _autocast() if uses_dtypes or recording.dtype_doubt else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_frozen": []}
+
+    def broken(self) -> str | None:
+        """The first change that the steps would not follow, if there is one."""
+        if changes := self.values.changes():
+            return changes[0].describe()
+        for reference, name in self._frozen:
+            if (parameter := reference()) is not None and parameter.requires_grad:
+                return f"{name} is no longer frozen"
+        if self._autocast is not None and self._autocast != _autocast():
+            return "autocast was switched on or off"
+        return None
+
+
+def _autocast() -> list[tuple[str, torch.dtype]]:
+    return [(kind, dtype) for kind, dtype, enabled in autocast_settings() if enabled]
+
+
+def _without_buffers(look: Look) -> Look:
+    """Steps look a buffer up in each call. Only whether it is None is taken for granted."""
+    if look.place.keys[-1:] != ("_buffers",):
+        return look
+    present = {key for key, value in look.entries.items() if value is not None}
+    return replace(look, ignored=look.ignored | present)
+
+
+def _opened_modules(recording: Recording) -> Iterator[tuple[Place, nn.Module]]:
+    """Each module that is not called whole, nor lies in one that is."""
+    tree = Scope(recording.model, {}, {})
+    targets = (step.target for step in recording.steps)
+    done = {tree.module(target.path) for target in targets if isinstance(target, Submodule)}
+    pending: list[tuple[Place, Any]] = [(Place(MODEL), unwrap(recording.model))]
+    while pending:
+        place, module = pending.pop()
+        if module is not None and module not in done and not is_scripted(module):
+            done.add(module)
+            yield place, module
+            pending += [(place.child("_modules").child(n), m) for n, m in module._modules.items()]

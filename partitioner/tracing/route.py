@@ -1,0 +1,182 @@
+"""One traced path through a model, cut into stages. Halves, clients and servers all run these."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.graph import LABELS
+from partitioner.tracing import places
+from partitioner.tracing.places import ARGUMENTS, MISSING, Place, Roots
+from partitioner.tracing.premises import Premises
+from partitioner.tracing.program import Program
+from partitioner.tracing.recording import by_name, read_places
+from partitioner.tracing.sizes import numbers_in
+from partitioner.tracing.stages import Runner, Shapes, Tensors
+from partitioner.tracing.templates import Device, Existing, FloatType, OtherPath, Scope, fill, holes
+from partitioner.tracing.undo import Undo
+
+
+@dataclass
+class Call:
+    """A call of the model that is under way on a route.
+
+    `given` are its inputs by slot, which are the caller's own tensors. It is `tentative` if it may
+    yet turn out to take another path; then each stage that runs adds to `undos`.
+    """
+
+    route: "Route"
+    roots: Roots
+    given: Tensors
+    shapes: Shapes
+    old_state: dict[Place, Any]
+    tentative: bool = False
+    # The route's number and the inputs' shapes, and whether those have been seen together.
+    key: tuple[Any, ...] = ()
+    is_new_shape: bool = False
+    # Whether the route was traced for this very call.
+    is_tailored: bool = False
+    undos: list[Undo] = field(default_factory=list)
+    # The caller's tensors that are `given` as copies on another device.
+    moved_from: Tensors = field(default_factory=dict)
+    failure: OtherPath | None = None
+    # If values led it off its route: what leads a new trace the same way.
+    answers: dict[str, list[Any]] = field(default_factory=dict)
+
+    def run(self, runner: Runner, owner: nn.Module, tensors: Tensors) -> Tensors:
+        """`tensors`, and what a stage makes of them. The head writes to the caller's own."""
+        is_head = tensors is self.given
+        if self.tentative:
+            written = [tensors[slot] for slot in runner.overwritten if is_head]
+            self.undos.append(Undo(runner, owner, self.roots, written))
+        return tensors | runner.run(owner, tensors, self.shapes, protect=() if is_head else None)
+
+    def give_up(self, failure: OtherPath) -> None:
+        """Take back all that has run, so that another route can be tried."""
+        if not self.tentative:
+            raise failure
+        while self.undos:
+            self.undos.pop().restore()
+        self.failure = failure
+        if failure.found and self.route.program:
+            self.answers = self.route.answers(failure.found)
+
+
+class Route:
+    """`stages` are lists of the program's nodes. `number` tells the routes of one split apart."""
+
+    def __init__(self, program: Program, stages: list[list[int]], number: int = 0) -> None:
+        recording = program.recording
+        if recording.unrepeatable_because:
+            raise PartitionerError(recording.unrepeatable_because)
+        self.program = program
+        self.stages = stages
+        self.number = number
+        self.runners = [Runner(program, nodes) for nodes in stages]
+        self.premises = Premises(recording)
+        self.modes = recording.modes
+        # Whether it is for calls with gradients on, or off; None is both.
+        self.gradients = not recording.pretends_no_grad if recording.asks_about_gradients else None
+        # Whether the values in a call, and not only its shapes, can send it another way.
+        self.decides = any(runner.decides for runner in self.runners)
+
+        self._signature = recording.signature
+        self._patterns = (recording.arguments, recording.old_state, recording.labels)
+        self._has_loss = recording.has_loss
+        self._checks = program.input_checks
+        self.state_places = recording.state
+        self._read_places = read_places(recording.state)
+
+        self._output = recording.output
+        self._effects = recording.effects
+        head = set(stages[0])
+        # The inputs that a later stage writes to. It has copies, which are copied back.
+        self.copied_back = [s for s in program.overwritten if program.last_writer(s) not in head]
+        self._kept_inputs = [slot for slot in recording.inputs if slot not in self.copied_back]
+        found = [h for t in (self._output, *(e.value for e in self._effects)) for h in holes(t)]
+        self._adapts = any(isinstance(hole, Device | FloatType) for hole in found)
+        self._dtypes = program.following_dtypes
+        refers = [hole.place for hole in found if isinstance(hole, Existing)]
+        refers += [effect.place for effect in self._effects if effect.place.root == ARGUMENTS]
+        # Whether the end of a call needs more from its start than the tensors that cross.
+        self.needs_its_call = bool(self.copied_back or self._read_places or refers)
+        self.needs_the_model = any(p.root == places.MODEL for p in (*self._read_places, *refers))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a half brings its own runners, and no other part of the model."""
+        return vars(self) | {"program": None, "runners": []}
+
+    def admit(self, roots: Roots, args: Any, kwargs: Any, labels: Any = None) -> Call:
+        """Begin a call, or raise `OtherPath` if it is already plain that it does not fit."""
+        if change := self.premises.broken():
+            raise OtherPath(f"The model has changed since it was traced: {change}.")
+        named = self._signature.by_name(args, kwargs)
+        roots = {**roots, ARGUMENTS: named}
+        arguments, state, expected_labels = self._patterns
+        given = arguments.match(named)
+        old_state = {place: place.get(roots) for place in self._read_places}
+        if old_state:
+            given |= state.match(by_name(old_state))
+        if self._has_loss and (expected_labels.slots or expected_labels.constants):
+            if labels is None:
+                raise PartitionerError("The loss needs labels. Pass labels= to step.")
+            given |= expected_labels.match({LABELS: labels})
+        scope = Scope(_NO_MODULE, given, {slot: tensor.shape for slot, tensor in given.items()})
+        for check in self._checks:
+            check.verify(scope)
+        return Call(self, roots, given, scope.shapes, old_state)
+
+    def finish(self, call: Call, owner: nn.Module, tensors: Tensors) -> Any:
+        """Leave the arguments and the state as the model would, and give its output."""
+        if self.needs_its_call:
+            self._check_state_is_as_found(call)
+            for slot in self.copied_back:
+                call.given[slot].copy_(tensors[slot])
+            # The model would store the caller's own tensors, and not copies that have crossed.
+            own = self.copied_back if not self._effects else (*self.copied_back, *self._kept_inputs)
+            tensors = tensors | {slot: call.given[slot] for slot in own if slot in tensors}
+        scope = Scope(owner, tensors, call.shapes, roots=call.roots)
+        if self._adapts:
+            present = [(self._dtypes[s], t) for s, t in tensors.items() if s in self._dtypes]
+            scope.device = present[-1][1].device if present else None
+            scope.dtypes = {dtype: tensor.dtype for dtype, tensor in present}
+        output = fill(self._output, scope)
+        # Everything is looked up before anything is changed.
+        found = [(e, e.place.holder(call.roots), fill(e.value, scope)) for e in self._effects]
+        for effect, holder, value in found:
+            if holder is MISSING:  # A copy of the halves has no model to leave results on.
+                continue
+            if effect.appends:
+                holder.extend(value)
+            else:
+                places.put(holder, effect.place.keys[-1], value)
+        return output
+
+    def answers(self, found: dict[str, Any] | None = None) -> dict[str, list[Any]]:
+        """What to tell a new trace in place of values, by line, so that it takes this path.
+
+        With the values that were `found` to lead off it, the path up to those, and then theirs.
+        """
+        recording, left = self.program.recording, dict(found or {})
+        checked = set().union(*(numbers_in(check.formula) for check in recording.checks))
+        answers: dict[str, list[Any]] = {}
+        for step in recording.steps:
+            if step.answer:
+                line, value = step.answer
+                decides = not step.makes or step.makes[0] in checked
+                answers.setdefault(line, []).append(left.pop(step.name, value if decides else None))
+                if found and not left:
+                    break
+        return answers
+
+    def _check_state_is_as_found(self, call: Call) -> None:
+        for place, old in call.old_state.items():
+            if not places.same(place.get(call.roots), old):
+                raise PartitionerError(
+                    f"{place.name} has changed since the first half read it. The model keeps "
+                    "state, so finish each call before beginning the next."
+                )
+
+
+_NO_MODULE = nn.Module()

@@ -1,0 +1,150 @@
+"""Finding the route that a call takes, and tracing a new one if it takes none that is known."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from partitioner.core.errors import PartitionerError
+from partitioner.tracing.places import Place, Roots
+from partitioner.tracing.recording import StatePlaces
+from partitioner.tracing.route import Call, Route
+from partitioner.tracing.templates import OtherPath
+
+# Of the routes that were traced later, the one that was unused longest gives way.
+MOST_LATER_ROUTES = 16
+_MOST_SHAPES = 4096
+# Each trace of one call is led one decision further.
+_MOST_TRACES = 8
+
+
+@dataclass(frozen=True)
+class Detour:
+    """A call that fits no known route: its args, kwargs and labels, and what is known of it.
+
+    `state` and `answers` are as `record_this_call` takes them, and so are `state_values`, which
+    only a server has.
+    """
+
+    call: tuple[Any, Any, Any]
+    state: StatePlaces
+    answers: Mapping[str, Sequence[Any]]
+    state_values: Mapping[Place, Any] = field(default_factory=dict)
+
+
+# The route of a detour, with the number given.
+Retrace = Callable[[Detour, int], Route]
+
+
+class Router:
+    """The routes of one split. `retrace` is None for a copy, which has no model to trace."""
+
+    def __init__(self, routes: list[Route], roots: Roots, retrace: Retrace | None) -> None:
+        self.first = routes
+        self.later: list[Route] = []
+        self.roots = roots
+        self.retrace = retrace
+        self._count = len(routes)
+        self._latest = routes[0]
+        # The numbers of routes, each with shapes of inputs that it has taken to its end.
+        self._passed: set[tuple[Any, ...]] = set()
+        for route in routes:
+            example = route.program.recording.inputs
+            self._passed.add(_key(route, {slot: t.shape for slot, t in example.items()}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        needed = any(route.needs_the_model for route in (*self.first, *self.later))
+        return vars(self) | {"retrace": None, "roots": self.roots if needed else {}}
+
+    def calls(
+        self, args: Any, kwargs: Any, labels: Any, fits: Callable[[Route], bool]
+    ) -> Iterator[Call]:
+        """The call on each route that it may take, of those that `fits`; last, on a new one.
+
+        Whether it does take one may show only as it runs. Then call its `give_up`, and go on:
+
+            for call in router.calls(args, kwargs, None, fits):
+                try:
+                    return run(call)
+                except OtherPath as failure:
+                    call.give_up(failure)
+        """
+        reason: OtherPath | None = None
+        answers: dict[str, list[Any]] = {}
+        others = itertools.chain(self.first, reversed(self.later))
+        for route in itertools.chain([self._latest], (r for r in others if r is not self._latest)):
+            if not fits(route):
+                continue
+            self.check_structure(route)
+            try:
+                call = self._begin(route, args, kwargs, labels)
+            except OtherPath as failure:
+                reason = reason or failure
+                continue
+            yield call
+            reason = call.failure
+            answers = call.answers or answers
+        for _ in range(_MOST_TRACES):
+            route = self._trace((args, kwargs, labels), answers, reason)
+            call = self._begin(route, args, kwargs, labels)
+            call.is_tailored = True
+            yield call
+            reason = call.failure
+            if call.answers in ({}, answers):
+                break
+            answers = call.answers
+        raise PartitionerError(f"{reason} Tracing it again did not find that path at this cut.")
+
+    def passed(self, call: Call) -> None:
+        """The call has shown that its route is right for its shapes."""
+        if call.is_new_shape:
+            if len(self._passed) > _MOST_SHAPES:
+                self._passed.clear()
+            self._passed.add(call.key)
+        if call.route is not self._latest:
+            self._latest = call.route
+            if call.route in self.later:
+                self.later.remove(call.route)
+                self.later.append(call.route)
+
+    def _begin(self, route: Route, args: Any, kwargs: Any, labels: Any) -> Call:
+        call = route.admit(self.roots, args, kwargs, labels)
+        call.key = _key(route, call.shapes)
+        call.is_new_shape = call.key not in self._passed
+        call.tentative = call.is_new_shape or route.decides
+        return call
+
+    def check_structure(self, route: Route) -> None:
+        """Raise if a layer or a parameter that the route knows has been replaced."""
+        if changes := route.premises.structure.changes():
+            raise PartitionerError(
+                f"The model has changed since it was split: {changes[0].describe()}. Split it "
+                "again; parameters that were not replaced stay the same objects."
+            )
+
+    def _trace(
+        self, call: tuple[Any, Any, Any], answers: dict[str, list[Any]], reason: OtherPath | None
+    ) -> Route:
+        why = reason or "The model's code depends on modes of its modules that were not traced."
+        if self.retrace is None:
+            raise PartitionerError(
+                f"{why} A copy of a half cannot trace the model again. Split it again for that."
+            )
+        state: dict[Place, bool] = {}
+        for route in (*self.first, *self.later):
+            self.check_structure(route)
+            state |= {
+                p: is_read or state.get(p, False) for p, is_read in route.state_places.items()
+            }
+        self._count += 1
+        try:
+            route = self.retrace(Detour(call, state, answers), self._count - 1)
+        except PartitionerError as error:
+            raise type(error)(f"{why} {error}") from error
+        self.later = [*self.later, route][-MOST_LATER_ROUTES:]
+        self._latest = route
+        return route
+
+
+def _key(route: Route, shapes: dict[int, Any]) -> tuple[Any, ...]:
+    return (route.number, *shapes.values())

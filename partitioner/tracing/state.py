@@ -1,0 +1,131 @@
+"""The Python values that a run used: which of them are state, and where that lives.
+
+Every use of a holder is a *touch*, by a step that runs whole or by code that was traced through.
+An entry that the run changed is state:
+
+- If only whole steps touch it, they go on keeping it themselves. It is *resident* with them.
+- If only traced code does, it lives with the caller. Its old value is an input of the graph, and an
+  *effect* stores the new one after the call.
+- If both do, the steps would miss each other's changes, so the model has to be traced again with
+  those modules opened, or stay whole.
+
+An entry that traced code only read is a *premise*: the steps hold while it stays the same.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from partitioner.tracing.looks import Look
+from partitioner.tracing.places import ARGUMENTS, MISSING, Place
+from partitioner.tracing.steps import Step
+
+
+@dataclass(eq=False)
+class Touch:
+    """Some code had these entries before it, and `changed` those keys.
+
+    `step` is the step that will do so itself, if the code was folded into one. It is `blind` if it
+    did not see the old entries, as when it sets an attribute or only `appends`.
+    """
+
+    look: Look
+    step: Step | None = None
+    changed: set[Any] = field(default_factory=set)
+    blind: bool = False
+    appends: bool = False
+
+
+@dataclass(frozen=True)
+class Changed:
+    """An entry that the run changed, and all that touched it, in order."""
+
+    place: Place
+    holder: Any
+    key: Any
+    touches: list[Touch]
+
+    @property
+    def old(self) -> Any:
+        """Its value before the run."""
+        return self.touches[0].look.entries.get(self.key, MISSING)
+
+    @property
+    def steps(self) -> list[Step]:
+        """The whole steps among those that touched it."""
+        return list(dict.fromkeys(touch.step for touch in self.touches if touch.step))
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether traced code touched it."""
+        return any(touch.step is None for touch in self.touches)
+
+    @property
+    def is_only_appended_to(self) -> bool:
+        return all(touch.appends for touch in self.touches)
+
+    @property
+    def is_read(self) -> bool:
+        """Whether its old value may have mattered."""
+        first = self.touches[0]
+        return not (self.is_only_appended_to if first.appends else first.blind)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """After a call, the filled template `value` is put at `place`, or added to the list there."""
+
+    place: Place
+    value: Any
+    appends: bool = False
+
+
+@dataclass(frozen=True)
+class Resident:
+    """State that whole steps keep themselves."""
+
+    place: Place
+    steps: list[Step]
+    size_bytes: int
+    is_read: bool
+    # It is a log of plain values or a generator of random numbers, which clients may as well share.
+    is_harmless: bool
+
+
+def changed_entries(touches: Iterable[Touch]) -> list[Changed]:
+    """Each entry that some touch changed."""
+    by_holder: dict[int, list[Touch]] = defaultdict(list)
+    for touch in touches:
+        by_holder[id(touch.look.holder)].append(touch)
+    found = []
+    for own in by_holder.values():
+        for key in dict.fromkeys(key for touch in own for key in sorted(touch.changed, key=repr)):
+            involved = [t for t in own if t.look.complete or key in t.look.entries]
+            look = involved[0].look
+            found.append(Changed(look.place.child(key), look.holder, key, involved))
+    return found
+
+
+def unchanged_looks(
+    touches: Iterable[Touch], changed: Iterable[Changed], state: Container[Place]
+) -> list[Look]:
+    """One look at each holder that was touched, without the entries that are state."""
+    merged: dict[int, Look] = {}
+    for touch in touches:
+        look = touch.look
+        if touch.appends or look.place.root == ARGUMENTS:
+            continue
+        if known := merged.get(id(look.holder)):
+            known.entries = look.entries | known.entries
+            known.complete |= look.complete
+        else:
+            merged[id(look.holder)] = replace(look, ignored=set())
+    for entry in changed:
+        if known := merged.get(id(entry.holder)):
+            known.ignored.add(entry.key)
+    if not state:
+        return list(merged.values())
+    for look in merged.values():
+        look.ignored.update(key for key in look.entries if look.place.child(key) in state)
+    return [look for look in merged.values() if not look.place.child(None).lies_below(state)]

@@ -1,0 +1,66 @@
+"""Keeping a half's own modules like the model's, for as long as that exists."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+
+class Twin:
+    """Passes the model's modes, and buffers that `.to()` replaced, on to a half's own modules."""
+
+    def __init__(self, half: nn.Module | None = None, model: nn.Module | None = None) -> None:
+        self._pairs: list[tuple[str, Any]] = []
+        self._buffers: list[tuple[str, str, Any, Any]] = []
+        if half is None or model is None:
+            return
+        originals = dict(model.named_modules(remove_duplicate=False))
+        own = dict(half.named_modules())
+        self._pairs = [
+            (p, weakref.ref(originals[p])) for p, m in own.items() if m is not originals[p]
+        ]
+        for path, reference in self._pairs:
+            buffers = own[path]._buffers.items()
+            self._buffers += [
+                (path, n, reference, weakref.ref(b)) for n, b in buffers if b is not None
+            ]
+        # `model.train()` shows in the model's own flag or, if that stays, in a shared layer.
+        shared = [module for path, module in own.items() if module is originals[path]]
+        self._telltales = [weakref.ref(module) for module in (model, *shared[:1])]
+        self.settle()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Twin, ()
+
+    def impose(self, half: nn.Module) -> None:
+        """The other way round: give the model the half's modes and buffers, to trace it."""
+        for path, reference in self._pairs:
+            own, original = half.get_submodule(path), reference()
+            original.training = own.training
+            if own._buffers:
+                original._buffers.update(own._buffers)
+
+    def settle(self) -> None:
+        """Take the present modes as known."""
+        self._modes = self._read_modes() if self._pairs else []
+
+    def follow(self, half: nn.Module) -> None:
+        """Catch up with the model."""
+        if self._pairs and self._modes != self._read_modes():
+            self.settle()
+            for path, reference in self._pairs:
+                if (original := reference()) is not None:
+                    half.get_submodule(path).training = original.training
+        self.follow_buffers(half)
+
+    def follow_buffers(self, half: nn.Module) -> None:
+        """Take each buffer that the model has replaced."""
+        for k, (path, name, reference, known) in enumerate(self._buffers):
+            if (original := reference()) is not None and (
+                now := original._buffers[name]
+            ) is not known():
+                half.get_submodule(path)._buffers[name] = now
+                self._buffers[k] = (path, name, reference, weakref.ref(now))
+
+    def _read_modes(self) -> list[bool | None]:
+        return [getattr(reference(), "training", None) for reference in self._telltales]
