@@ -107,7 +107,8 @@ class Timer:
         )
         node_s = phases_s.sum(axis=0)
         # The more that sampling was given, the more the halves are.
-        for _ in range(min(3, len(steps_s) // sampling.USUAL_SAMPLES) or len(steps_s) > 1):
+        samples_per_round = 2 if plain_step_s < _CHEAP_S else sampling.USUAL_SAMPLES
+        for _ in range(min(3, len(steps_s) // samples_per_round) or len(steps_s) > 1):
             for rig in self._halves(node_s):
                 runs_s = (tails_s if rig.nodes.start else heads_s).setdefault(len(rig.nodes), [])
                 runs_s += self._time_alone(rig, float(node_s.sum()))
