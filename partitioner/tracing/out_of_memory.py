@@ -41,5 +41,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def _gpu_is_nearly_full() -> bool:
     try:
         return torch.cuda.is_initialized() and torch.cuda.mem_get_info()[0] < _NEARLY_FULL_BYTES
-    except RuntimeError:  # After a kernel has failed, every CUDA call does.
-        return False
+    except RuntimeError as error:
+        # Asking fails too, once a kernel has failed or if there is no room even for that.
+        return "out of memory" in str(error)
