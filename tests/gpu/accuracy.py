@@ -2,6 +2,7 @@
 
 Each profile's node times are set against its plain step, and its heads and tails against the
 halves from `split`, timed alone. Times prove nothing on a busy machine, so this is no test.
+A profile that calls itself noisy is first measured again, as its own warning advises.
 """
 
 import statistics
@@ -16,6 +17,7 @@ import partitioner as pt
 from tests.splitting import split_quietly
 
 CUTS = 3
+RETRIES = 3
 WARMUP_STEPS = 3
 STEPS = 7
 
@@ -67,9 +69,20 @@ def halves_s(work, at, training):
     )
 
 
-def errors(profile):
+def steadied(path, work):
+    """The profile in the file, which is replaced by a new one a few times while it is noisy."""
+    profile = pt.load(path)
+    for _ in range(RETRIES):
+        if profile.quality.is_noisy:
+            print(f"{path.stem} is noisy, and is measured again.")
+            repeats = profile.method.samples
+            profile = pt.profile(work, mode=profile.mode, device="cuda", repeats=repeats)
+            profile.save(path)
+    return profile
+
+
+def errors(profile, work):
     """At evenly spaced cuts: each half's error, and the gap between its two timings."""
-    work = pt.workload(profile.model, batch=profile.method.batch_size)
     points = profile.graph.cut_points
     found = []
     gaps = []
@@ -88,10 +101,12 @@ def main(folder):
     halves = []
     repeats = []
     for path in sorted(Path(folder).glob("*.json")):
-        profile = pt.load(path)
+        recorded = pt.load(path)
+        work = pt.workload(recorded.model, batch=recorded.method.batch_size)
+        profile = steadied(path, work)
         quality = profile.quality
         sums.append(quality.sum_error)
-        found, gaps = errors(profile)
+        found, gaps = errors(profile, work)
         halves.append(found)
         repeats.append(gaps)
         heads, tails = (" ".join(f"{e:+5.0%}" for e in column) for column in found.T)

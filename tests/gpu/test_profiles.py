@@ -42,6 +42,8 @@ def test_gpu_habits_plan_with_a_cpu(name, mode):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_awkward_models_plan_with_a_cpu(name):
+    if "autocast" in name:
+        pytest.skip("its autocast is for the CPU alone, so the two profiles differ")
     work = pt.Workload(awkward(name, training=True), (torch.randn(4, 6),))
     for mode in MODES:
         assert_plans_with_a_cpu(work, mode)
