@@ -225,6 +225,47 @@ def test_a_model_from_a_file_with_its_weights_loss_and_optimizer(cli):
     assert "lacks 2.bias" in cli(*OWN, "--weights=w.safetensors", "-o", "p.json").err
 
 
+EDITABLE = """
+import torch, partitioner as pt
+from torch import nn
+
+class Leaf(nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+def build():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), Leaf())
+    return pt.Workload(model, torch.ones(2, 4), optimizer="sgd")
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "repeats", "is_stale"),
+    [
+        ("class Leaf", "# A comment.\nclass Leaf", 1, False),
+        ("", "", 2, True),
+        ("Linear(4, 4)", "Linear(4, 8)", 1, True),
+        ("Dropout(0.1)", "Dropout(0.0)", 1, True),
+        ("x.sin()", "x.sin().cos()", 1, True),
+        ("ones(2, 4)", "ones(2, 3, 4)", 1, True),
+        ('"sgd"', '"adam"', 1, True),
+    ],
+)
+def test_profile_all_never_passes_off_a_stale_profile(cli, old, new, repeats, is_stale):
+    def run(folder, source, repeats):
+        Path(folder).mkdir()
+        Path(folder, "net.py").write_text(source)
+        options = ["--mode=training", "--warmup=0", "--device=cpu", f"--repeats={repeats}"]
+        return cli("profile-all", f"{folder}/net.py:build", *options, "-o", "out")
+
+    assert run("first", EDITABLE, 1).status == 0
+    (path,) = Path("out").iterdir()
+    measured, again = path.read_bytes(), run("second", EDITABLE.replace(old, new), repeats)
+    assert ("before the model or the options changed" in again.err) == is_stale
+    assert ("already there" in again.out) != is_stale
+    assert path.read_bytes() == measured
+
+
 def test_profile_all_resumes_and_outlives_a_bad_model(cli):
     command = [
         "profile-all",

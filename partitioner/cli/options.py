@@ -9,7 +9,7 @@ from typer import Argument
 
 from partitioner.cli.declaring import option
 from partitioner.core.errors import PartitionerError
-from partitioner.core.files import read_document, read_text
+from partitioner.core.files import kind_of, read_document
 from partitioner.core.library import load_profile
 from partitioner.core.link import PRESETS, Link, Radio
 from partitioner.core.profile import Profile
@@ -81,10 +81,8 @@ def named_link(name: str) -> Link:
         return PRESETS[name.lower()]
     if Path(name).exists():
         from partitioner.importers.api import import_link
-        from partitioner.importers.layers import MAX_FILE_BYTES
 
-        saved = "partitioner-" in read_text(name, MAX_FILE_BYTES)[:100]
-        return read_document(name, Link) if saved else import_link(name)
+        return read_document(name, Link) if kind_of(name) else import_link(name)
     if not name[:1].isdigit() or name.count(",") > 2 or name[1:].lower() == "g":
         raise PartitionerError(
             f"There is no link preset or file {name!r}. Use 3g, 4g, wifi or 20Mbps,50Mbps,30ms."

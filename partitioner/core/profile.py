@@ -97,8 +97,11 @@ class Machine(msgspec.Struct, frozen=True):
         )
 
 
-class Method(msgspec.Struct, frozen=True):
-    """How it was measured. `warmup_steps` leaves the first step out."""
+class Method(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How it was measured. `warmup_steps` leaves the first step out.
+
+    `profile-all` notes a `digest` of the model and of its own options, to know a stale profile by.
+    """
 
     date: str
     clock: str
@@ -109,6 +112,7 @@ class Method(msgspec.Struct, frozen=True):
     warmup_steps: int
     samples: int
     halves_timed: int
+    digest: str | None = None
 
 
 class Quality(msgspec.Struct, frozen=True):
@@ -178,6 +182,8 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     """
 
     FORMAT: ClassVar[str] = "profile"
+    # Version 1 has no state, and does not say which nodes mix. The defaults stand for that.
+    VERSION: ClassVar[int] = 2
 
     model: str
     mode: Mode

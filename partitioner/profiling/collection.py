@@ -1,20 +1,29 @@
 """Profiling many models into a folder, and going on from where that was interrupted."""
 
+import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import torch
+from msgspec.structs import replace
+
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, make_folder
 from partitioner.core.library import load_profile
-from partitioner.core.profile import parse_mode
+from partitioner.core.profile import Machine, Mode, parse_mode
 from partitioner.profiling.machine import choose_device, describe_machine, set_threads
 from partitioner.profiling.profiler import profile
 from partitioner.tracing.inputs import batch_size_of
-from partitioner.tracing.sandbox import Sandbox
+from partitioner.tracing.optimizers import make_optimizer
+from partitioner.tracing.sandbox import Sandbox, collector_paused
+from partitioner.tracing.settings import node_settings
 from partitioner.workloads.loading import workload
+from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
+from partitioner.workloads.workload import Workload
 
 
 def profile_all(
@@ -31,7 +40,7 @@ def profile_all(
 
     Gives each file's name with what became of it. One model's failure does not stop the rest.
     """
-    modes = [parse_mode(mode) for mode in modes]
+    wanted = [parse_mode(mode) for mode in modes]
     with Sandbox():
         set_threads(threads)
         machine = describe_machine(choose_device(device))
@@ -41,7 +50,7 @@ def profile_all(
         try:
             work = workload(model, batch=batch)
             size = f"-b{batch_size_of(work.args, work.kwargs)}" if work.batched else ""
-            for mode in modes:
+            for mode in wanted:
                 path = Path(folder) / (
                     re.sub(r"[^\w.-]", "_", f"{work.name}-{mode}{size}") + ".json"
                 )
@@ -49,15 +58,47 @@ def profile_all(
                     raise PartitionerError(
                         f"It and {sources[path]} would both be {path.name}. Rename one."
                     )
-                if not path.exists():
-                    profile(work, mode=mode, device=device, threads=threads, **options).save(path)
-                    yield path.name, "measured"
-                elif (earlier := load_profile(path).machine) == machine:
+                digest = _digest(work, mode, options)
+                if path.exists():
+                    _check_is_current(path, machine, digest)
                     yield path.name, "already there"
-                else:
-                    origin = earlier.describe() if earlier else "imported"
-                    raise PartitionerError(
-                        f"{path} is from another machine or set-up ({origin}). Use a new folder."
-                    )
+                    continue
+                measured = profile(work, mode=mode, device=device, threads=threads, **options)
+                assert measured.method
+                replace(measured, method=replace(measured.method, digest=digest)).save(path)
+                yield path.name, "measured"
         except PartitionerError as error:
             yield model, error
+
+
+def _check_is_current(path: Path, machine: Machine, digest: str) -> None:
+    """A measurement is never replaced unasked, and never passed off as another's."""
+    earlier = load_profile(path)
+    if earlier.machine != machine:
+        origin = earlier.machine.describe() if earlier.machine else "imported"
+        raise PartitionerError(
+            f"{path} is from another machine or set-up ({origin}). Use a new folder."
+        )
+    if earlier.scale != 1 or not earlier.method or earlier.method.digest != digest:
+        raise PartitionerError(
+            f"{path} was measured before the model or the options changed, or by another command. "
+            "Delete it, or use a new folder."
+        )
+
+
+def _digest(work: Workload, mode: Mode, options: dict[str, Any]) -> str:
+    """Of all that decides what is measured, as far as one traced step shows it."""
+    with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
+        enter_mode(work, mode, sandbox)
+        move_modules(work, cpu := torch.device("cpu"))
+        program = trace_step(work, mode, cpu, sandbox)
+        settings = node_settings(program, {m: m.training for m in work.model.modules()})
+    # A note holds line numbers, which an edit elsewhere in the file would change.
+    facts: list[Any] = [replace(program.graph, notes=()), settings]
+    facts += [step.code for step in program.recording.steps]
+    facts += [item for item in sorted(options.items()) if item[0] != "progress"]
+    trained = work.model.parameters() if mode == "training" else ()
+    if optimizer := make_optimizer(work.optimizer, trained):
+        facts.append(type(optimizer).__name__)
+        facts += [group | {"params": len(group["params"])} for group in optimizer.param_groups]
+    return hashlib.sha256(msgspec.json.encode(facts, enc_hook=repr)).hexdigest()[:16]

@@ -71,7 +71,10 @@ def _again(looks: Iterable[Look], roots: Roots) -> Iterator[Look]:
     """The same entries, as they are now under these roots."""
     for look in looks:
         if (holder := look.place.get(roots)) is not MISSING:
-            yield Look.at(look.place, holder, None if look.complete else look.entries)
+            now = Look.at(look.place, holder, None if look.complete else look.entries)
+            if isinstance(look.place.root, Outside):
+                now.ignored = look.ignored
+            yield now
 
 
 def is_shared(division: Division, step: Step) -> bool:

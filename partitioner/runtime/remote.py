@@ -37,6 +37,7 @@ class RemoteModel(nn.Module):
         self._client = client
         named = work.labels is None and LABELS in Signature.of(work.model).positional
         self._model_takes_labels = named or LABELS in work.kwargs
+        self._loss_takes_labels = work.labels is not None
         self._hook = None
         if mode == "training" and isinstance(work.optimizer, torch.optim.Optimizer):
             hook = functools.partial(_fetch_optimizer, weakref.ref(client))
@@ -67,6 +68,7 @@ class RemoteModel(nn.Module):
         """
         if self._model_takes_labels and labels is not None:
             kwargs[LABELS] = labels
+            labels = labels if self._loss_takes_labels else None
         return self._client.step(args, kwargs, labels, lr)
 
     def fetch(self) -> dict[str, Any]:

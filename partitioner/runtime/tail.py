@@ -35,6 +35,7 @@ from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.retracing import describe_call
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut, Homes, no_such_cut, same_cut
+from partitioner.tracing.looks import Change, Watch
 from partitioner.tracing.router import MOST_LATER_ROUTES, Detour
 from partitioner.tracing.templates import OtherPath
 from partitioner.wire.codec import decode, encode
@@ -142,7 +143,7 @@ class RemoteTail:
         if self._keep:
             check_state_is_the_clients(division)
         mode = division.traced.mode
-        changes = self._first[mode].premises.values.changes()
+        changes = _changes_that_shape_a_trace(self._first[mode])
         request, tensors = describe_call(self.key, self._traced, division, detour, changes)
         request.kept = [number for own, number in self._later if own == mode][-MOST_LATER_ROUTES:]
         message: Message = [b"".join(self.pack(request, tensors))]
@@ -286,6 +287,17 @@ class RemoteTail:
         on_cpus = self._traced.device.type == self.opened.machine.device == "cpu"
         like = on_cpus and self.opened.platform == self._traced.weights.platform
         check_samples(division, own, theirs, drew, like=like)
+
+
+def _changes_that_shape_a_trace(first: Division) -> list[Change]:
+    """Those to what traced code reads, and to the numbers of the device's own steps.
+
+    The server has heard of the others. A loss here may, for one, have begun to read an output.
+    """
+    remote, settings = set(first.remote_steps), first.program.recording.settings
+    local = Watch(look for step, looks in settings.items() if step not in remote for look in looks)
+    numbers = [change for change in local.changes() if type(change.new) in (bool, int, float)]
+    return [*first.premises.values.changes(), *numbers]
 
 
 def _overwrite(own: torch.Tensor, fetched: torch.Tensor) -> None:

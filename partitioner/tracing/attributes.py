@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from partitioner.tracing import places
-from partitioner.tracing.bytecode import is_appending, mentions
+from partitioner.tracing.bytecode import Use, mentions, use_of_attribute
 from partitioner.tracing.journal import Call, Journal
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables
 from partitioner.tracing.looks import Look
@@ -58,13 +58,14 @@ class AttributeWatch:
         for name, value in self._arguments.items() if len(self._journal.calls) == 1 else ():
             self.code_begins(Place(ARGUMENTS, (name,)), value)
 
-    def code_begins(self, place: Place, value: Any) -> None:
-        """The running code has `value` at hand, and so all that it leads to."""
+    def code_begins(self, place: Place, value: Any, use: Use = Use.READS) -> None:
+        """The running code has `value` at hand for that `use`, and so all that it leads to."""
         reached, code = self.reach.of(place, value)
         # Steps that draw from one of torch's generators hold it, and so advance it themselves.
         for found in (r for r in reached if not isinstance(r.holder, torch.Generator)):
-            key = (id(found.holder), found.keys, found.appends)
-            self._touch(key, found.place, found.holder, found.keys, appends=found.appends)
+            own = use if found.holder is value else found.use
+            key = (id(found.holder), found.keys, own)
+            self._touch(key, found.place, found.holder, found.keys, use=own)
         self._journal.code += code
 
     def read(self, module: nn.Module, name: str) -> None:
@@ -83,8 +84,14 @@ class AttributeWatch:
             return
         value = places.entry(holder, name)
         is_new = (id(holder), name) in self._written
-        if isinstance(value, places.SEQUENCES) and not is_new and is_appending(name):
-            self._touch((id(value), "appends"), place.child(name), value, (ALL,), appends=True)
+        is_container = isinstance(value, (dict, *places.SEQUENCES)) and not is_new
+        use = use_of_attribute(name) if is_container else Use.READS
+        if use is Use.APPENDS and not isinstance(value, dict):
+            self._touch((id(value), use), place.child(name), value, (ALL,), use=use)
+            return
+        if use is Use.STORES and isinstance(value, dict):
+            self._touch((id(holder), name, use), place, holder, (name,))
+            self.code_begins(place.child(name), value, use)
             return
         touch = self._touch((id(holder), name), place, holder, (name,))
         if type(value) in places.PLAIN or is_new:
@@ -141,16 +148,16 @@ class AttributeWatch:
         keys: tuple[Any, ...] | None,
         *,
         blind: bool = False,
-        appends: bool = False,
+        use: Use = Use.READS,
     ) -> Touch:
         """The innermost call's touch with that key, which is made when it first comes up."""
         call = self._journal.calls[-1]
         own = self._touches.setdefault(call, {})
         if key not in own:
             look = Look.at(place, holder, keys)
-            own[key] = Touch(look, blind=blind or appends, appends=appends)
+            own[key] = Touch(look, blind=blind, use=use)
             self._journal.touches.append(own[key])
-            if appends:
+            if use is Use.APPENDS:
                 self.reach.look(place, holder)
             elif not look.complete and not isinstance(place.root, str):
                 self._journal.sandbox.restore_later(look)

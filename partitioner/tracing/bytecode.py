@@ -1,7 +1,9 @@
 """Hints about what the model's code is doing with a value, from its instructions."""
 
 import ast
+import bisect
 import dis
+import enum
 import functools
 import itertools
 import linecache
@@ -49,15 +51,44 @@ def is_looping() -> bool:
     return _upcoming()[0].opname == "GET_ITER"
 
 
-def is_appending(attribute: str) -> bool:
-    """Whether the attribute that is being read is only added to, as in `self.log.append(x)`."""
-    upcoming = _upcoming()
-    return len(upcoming) > 1 and upcoming[0].argval == attribute and _appends(upcoming[1])
+class Use(enum.Enum):
+    """What code does with a list or a dict. A log is written to, and tells its writer nothing."""
+
+    READS = enum.auto()
+    # As in `log.append(x)`.
+    APPENDS = enum.auto()
+    # As in `log[key] = x`, or `log[key] += 1`.
+    STORES = enum.auto()
 
 
-def _appends(instruction: dis.Instruction) -> bool:
-    loads = instruction.opname in ("LOAD_METHOD", "LOAD_ATTR")
-    return loads and instruction.argval in ("append", "extend")
+def use_of_attribute(name: str) -> Use:
+    """What the model is about to do with the attribute that it is reading."""
+    frame = caller()
+    instructions = _instructions(frame.f_code)
+    at = bisect.bisect_left(instructions, frame.f_lasti, key=lambda i: i.offset)
+    is_here = at < len(instructions) and instructions[at].argval == name
+    return _use(instructions, at) if is_here else Use.READS
+
+
+def _use(instructions: list[dis.Instruction], at: int) -> Use:
+    """What becomes of the value that an instruction loads, by following it on the stack."""
+    depth = 1
+    for i in itertools.islice(instructions, at + 1, None):
+        if depth == 1 and i.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            return _USES_OF_METHODS.get(i.argval, Use.READS)
+        repeats_both = i.opname == "DUP_TOP_TWO" or (i.opname == "COPY" and i.arg == 2)
+        if depth == 2 and (i.opname == "STORE_SUBSCR" or repeats_both):
+            return Use.STORES
+        depth += dis.stack_effect(i.opcode, i.arg, jump=False)
+        if depth < 2 or "JUMP" in i.opname:
+            break
+    return Use.READS
+
+
+_USES_OF_METHODS = {
+    **dict.fromkeys(("append", "extend"), Use.APPENDS),
+    **dict.fromkeys(("update", "__setitem__"), Use.STORES),
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,8 +132,8 @@ class Mentions(NamedTuple):
     """The names in some code, its inner functions included."""
 
     globals: tuple[str, ...]
-    # Globals and closure variables that are only added to.
-    appended: frozenset[str]
+    # Of each global and closure variable.
+    uses: dict[str, Use]
     stored_attributes: frozenset[str]
     # Every global and attribute.
     names: frozenset[str]
@@ -120,14 +151,19 @@ def nested_code(code: CodeType) -> list[CodeType]:
 def mentions(code: CodeType) -> Mentions:
     """What the code names."""
     parts = nested_code(code)
-    pairs = [pair for part in parts for pair in itertools.pairwise(_instructions(part))]
-    variables = [(a, b) for a, b in pairs if a.opname.endswith(("_GLOBAL", "_DEREF"))]
-    otherwise_used = {a.argval for a, b in variables if not _appends(b)}
+    listings = list(map(_instructions, parts))
+    every = [i for listing in listings for i in listing]
+    uses: dict[str, Use] = {}
+    for listing in listings:
+        for at, i in enumerate(listing):
+            if i.opname.endswith(("_GLOBAL", "_DEREF")):
+                use = _use(listing, at) if i.opname.startswith("LOAD") else Use.READS
+                uses[i.argval] = use if uses.get(i.argval, use) is use else Use.READS
     names = frozenset(name for part in parts for name in part.co_names)
     return Mentions(
-        tuple(dict.fromkeys(a.argval for a, _ in variables if a.opname.endswith("_GLOBAL"))),
-        frozenset({a.argval for a, _ in variables} - otherwise_used),
-        frozenset(a.argval for a, _ in pairs if a.opname == "STORE_ATTR"),
+        tuple(dict.fromkeys(i.argval for i in every if i.opname.endswith("_GLOBAL"))),
+        uses,
+        frozenset(i.argval for i in every if i.opname == "STORE_ATTR"),
         names,
         names | {text for part in parts for text in part.co_consts if isinstance(text, str)},
     )

@@ -139,6 +139,12 @@ def _stages_of_plan(graph: Graph, plan: Plan) -> list[list[int]]:
     ]
     hint = " For inference, call model.eval() first." * (plan.mode == "inference")
     check_stages(graph, stages, [stage.machine for stage in plan.stages], hint)
+    # A plan from a table, or from an earlier release, knew less about the model than its trace.
+    if not plan.violations and _leaks(graph, stages, plan):
+        raise PartitionerError(
+            f"In this model the plan's cut lets the private {' or '.join(plan.options.private)} "
+            "leave the device. Profile the model, and plan again."
+        )
     return stages
 
 

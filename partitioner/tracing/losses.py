@@ -88,6 +88,7 @@ def record_loss(
     step.kind = getattr(loss.function, "__name__", type(loss.function).__name__)
     step.reads = [slot for slot in step.reads if slot not in unread]
     step.args = _without(step.args, unread)
+    step.may_turn = bool(unread)
     return result
 
 

@@ -102,9 +102,11 @@ class Program:
 
     def nodes_of(self, steps: Iterable[Step]) -> list[int]:
         """The nodes that run these steps."""
-        wanted = set(steps)
-        pairs = zip(self._node_of_step, self.recording.steps, strict=True)
-        return sorted({node for node, step in pairs if step in wanted})
+        return sorted({self._node_by_step[step] for step in steps})
+
+    @cached_property
+    def _node_by_step(self) -> dict[Step, int]:
+        return dict(zip(self.recording.steps, self._node_of_step, strict=True))
 
     def last_writer(self, slot: int) -> int:
         """The node that gave a slot its final value, or -1."""
@@ -178,7 +180,12 @@ class Program:
                     users[slot].append(node)
         self._users = users
         for resident in self.recording.residents:
-            self._tie(self.nodes_of(resident.steps), f"use {resident.place.name}, which changes")
+            nodes = self.nodes_of(resident.steps)
+            if resident.is_outside_log:
+                for earlier, later in itertools.pairwise(nodes):
+                    self._after[later].add(earlier)
+            else:
+                self._tie(nodes, f"use {resident.place.name}, which changes")
         for slot, nodes in users.items():
             if slot in self.recording.changed_buffers:
                 self._tie(nodes, f"use {self._state_name(slot)}, which changes", same_stage=False)
@@ -292,7 +299,7 @@ class Program:
             name = self._state_name(slot).rpartition(".")[0] or "the model"
             sizes_bytes[name] += math.prod(value.shape) * value.dtype.itemsize
             nodes[name].update(self._users[slot])
-        for resident in self.recording.residents:
+        for resident in (r for r in self.recording.residents if not r.is_outside_log):
             name = resident.place.name.rpartition(".")[0] or resident.place.name
             sizes_bytes[name] += resident.size_bytes
             nodes[name].update(self.nodes_of(resident.steps))

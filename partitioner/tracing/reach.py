@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from partitioner.tracing import places
-from partitioner.tracing.bytecode import mentions
+from partitioner.tracing.bytecode import Use, mentions
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables, is_scripted
 from partitioner.tracing.looks import Look
 from partitioner.tracing.origins import is_models_file, is_users_file
@@ -28,12 +28,12 @@ _INDIRECT = frozenset({"getattr", "vars", "asdict", "__dict__"})
 
 @dataclass(frozen=True)
 class Reached:
-    """A holder, and the keys that can be read from it; None is all. Or it is only appended to."""
+    """A holder, and the keys that can be read from it; None is all."""
 
     place: Place
     holder: Any
     keys: tuple[Any, ...] | None = None
-    appends: bool = False
+    use: Use = Use.READS
 
 
 class Reach:
@@ -68,6 +68,8 @@ class _Search:
         self._seen: set[int] = set()
         self._classes: set[type] = set()
         self._reached: list[Reached] = []
+        # What the code does with the values of its globals, by id.
+        self._uses: dict[int, set[Use]] = {}
         self._names: set[str] = set()
         self.code: list[types.CodeType] = []
 
@@ -79,6 +81,8 @@ class _Search:
             is_global = isinstance(found.place.root, Outside)
             if is_bag and is_global and self._names.isdisjoint(_INDIRECT):
                 yield Reached(found.place, holder, tuple(sorted(self._names & vars(holder).keys())))
+            elif isinstance(holder, dict) and self._uses.get(id(holder)) == {Use.STORES}:
+                yield Reached(found.place, holder, found.keys, Use.STORES)
             else:
                 yield found
 
@@ -138,9 +142,11 @@ class _Search:
             used.append((Place(Outside(cell, name)), cell, "cell_contents", name))
         for place, holder, key, name in used:
             value = places.entry(holder, key)
-            if name in named.appended and isinstance(value, places.SEQUENCES):
-                self._reached.append(Reached(place.child(key), value, (ALL,), appends=True))
+            use = named.uses.get(name, Use.READS)
+            if use is Use.APPENDS and isinstance(value, places.SEQUENCES):
+                self._reached.append(Reached(place.child(key), value, (ALL,), use))
                 continue
+            self._uses.setdefault(id(value), set()).add(use)
             if isinstance(value, types.ModuleType):
                 self._python_module(value, named.names)
             elif is_users or isinstance(value, (*places.PLAIN, dict, list, types.FunctionType)):

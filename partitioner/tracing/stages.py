@@ -91,7 +91,7 @@ class Runner:
 
     def _describe_turns(self, units: list[Unit]) -> None:
         """How a call can turn out here to take another path: by values, lengths or axes."""
-        self.decides = any(unit.decisions for unit in units)
+        self.decides = any(unit.decisions or unit.steps[-1].may_turn for unit in units)
         read = [h for unit in units for check in unit.checks for h in holes(check.formula)]
         axes = {hole.axis for hole in read if isinstance(hole, Extent)}
         steps = (step for unit in units for step in unit.steps)

@@ -17,6 +17,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from partitioner.tracing.bytecode import Use
 from partitioner.tracing.looks import Look
 from partitioner.tracing.places import ARGUMENTS, MISSING, Place
 from partitioner.tracing.steps import Step
@@ -27,14 +28,20 @@ class Touch:
     """Some code had these entries before it, and `changed` those keys.
 
     `step` is the step that will do so itself, if the code was folded into one. It is `blind` if it
-    did not see the old entries, as when it sets an attribute or only `appends`.
+    set an attribute without reading it.
     """
 
     look: Look
     step: Step | None = None
     changed: set[Any] = field(default_factory=set)
     blind: bool = False
-    appends: bool = False
+    use: Use = Use.READS
+
+    def involves(self, key: Any) -> bool:
+        """Whether the code may have read or changed that entry."""
+        if self.use is Use.STORES:
+            return key in self.changed
+        return self.look.complete or key in self.look.entries
 
 
 @dataclass(frozen=True)
@@ -63,13 +70,17 @@ class Changed:
 
     @property
     def is_only_appended_to(self) -> bool:
-        return all(touch.appends for touch in self.touches)
+        return all(touch.use is Use.APPENDS for touch in self.touches)
+
+    @property
+    def is_log(self) -> bool:
+        """Whether nothing that the run computed can depend on it."""
+        return all(touch.use is not Use.READS for touch in self.touches)
 
     @property
     def is_read(self) -> bool:
         """Whether its old value may have mattered."""
-        first = self.touches[0]
-        return not (self.is_only_appended_to if first.appends else first.blind)
+        return not (self.is_only_appended_to or self.touches[0].blind)
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,8 @@ class Resident:
     is_read: bool
     # It is a log of plain values or a generator of random numbers, which clients may as well share.
     is_harmless: bool
+    # It is a log outside the model. Its steps keep their order, but need not stay together.
+    is_outside_log: bool
 
 
 def changed_entries(touches: Iterable[Touch]) -> list[Changed]:
@@ -101,7 +114,7 @@ def changed_entries(touches: Iterable[Touch]) -> list[Changed]:
     found = []
     for own in by_holder.values():
         for key in dict.fromkeys(key for touch in own for key in sorted(touch.changed, key=repr)):
-            involved = [t for t in own if t.look.complete or key in t.look.entries]
+            involved = [touch for touch in own if touch.involves(key)]
             look = involved[0].look
             found.append(Changed(look.place.child(key), look.holder, key, involved))
     return found
@@ -114,7 +127,9 @@ def unchanged_looks(
     merged: dict[int, Look] = {}
     for touch in touches:
         look = touch.look
-        if touch.appends or look.place.root == ARGUMENTS:
+        # Traced code is not run again, so it must be known to store what is there already.
+        is_log = touch.use is Use.APPENDS or (touch.use is Use.STORES and touch.step)
+        if is_log or look.place.root == ARGUMENTS:
             continue
         if known := merged.get(id(look.holder)):
             known.entries = look.entries | known.entries

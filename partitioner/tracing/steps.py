@@ -84,6 +84,8 @@ class Step:
     # names and texts in those functions.
     code: dict[str, str] = field(default_factory=dict)
     names: frozenset[str] = frozenset()
+    # It was handed less than the model would, and may turn out to need the rest.
+    may_turn: bool = False
     first_s: float = 0.0
     # One of torch's own, which returns the same kind of result in every call.
     is_layer: bool = False

@@ -12,7 +12,8 @@ STORED = Path(__file__).parents[1] / "stored"
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.json")), ids=lambda path: path.name)
 def test_files_of_each_released_format_open_whole(path, tmp_path):
     pt.load(path).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+    saved, stored = (json.loads(own.read_text()) for own in (tmp_path / "again.json", path))
+    assert saved == stored | {"version": type(pt.load(path)).VERSION}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -71,7 +72,7 @@ def test_an_export_is_replaced_until_it_is_edited(tmp_path, name):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda d: d.update(version=2), "newer format version 2"),
+        (lambda d: d.update(version=99), "newer format version 99"),
         (lambda d: d.pop("format"), "format is not stated"),
         (lambda d: d.pop("graph"), "missing required field `graph`"),
         (lambda d: d["timings"][1].update(forward_s=-1), r">= 0.*timings\[1\].forward_s"),

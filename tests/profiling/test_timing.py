@@ -1,5 +1,7 @@
 """The timing logic, on a clock that moves only when a layer says so."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,9 @@ class Host:
 
     def __init__(self):
         self.now_s = 0.0
+        self.runs = []
+        # With a lock in it, the tracer takes this for a device, and not for state of the model's.
+        self.lock = threading.Lock()
 
     def work(self, duration_s):
         self.now_s += duration_s
@@ -129,9 +134,9 @@ def test_the_cost_of_timing_is_taken_out_where_a_queue_hides_it_from_some_nodes(
 
 def test_short_steps_are_timed_more_often_than_long_ones(machine):
     def count_calls(duration_s):
-        calls = []
-        measure(machine, (lambda: calls.append(1) or duration_s,), (duration_s,), repeats=8)
-        return len(calls)
+        machine.runs = []
+        measure(machine, (lambda: machine.runs.append(1) or duration_s,), (duration_s,), repeats=8)
+        return len(machine.runs)
 
     assert count_calls(0.001) > count_calls(1.0)
 
@@ -199,12 +204,10 @@ def test_throttling_shows_as_drift(machine):
 
 
 def test_halves_that_fit_the_cache_are_predicted_faster(machine):
-    recent = []
-
     def cached(layer):
         def cost():
-            hit = layer in recent[-4:]
-            recent.append(layer)
+            hit = layer in machine.runs[-4:]
+            machine.runs.append(layer)
             return 0.5 if hit else 1.0
 
         return cost

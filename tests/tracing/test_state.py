@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.testing import assert_close
 
@@ -191,6 +192,25 @@ def test_features_that_a_hook_collects_leave_the_model_cuttable():
     assert_same_step(model, pt.split(model, X, at="b"), (X,))
 
 
+def test_hooks_that_log_activations_tie_no_layers_together():
+    model, by_name, in_order = nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))), {}, []
+
+    def hook_for(name):
+        def hook(module, args, output):
+            by_name[name] = output.detach()
+            in_order.append(name)
+
+        return hook
+
+    for name, layer in model.named_children():
+        layer.register_forward_hook(hook_for(name))
+    assert len(pt.trace(model, X).cut_points) == 3
+    head, tail = pt.split(model, X, at="0")
+    assert (by_name, in_order) == ({}, [])
+    assert_close(tail(*head(X[:3])), by_name["2"])
+    assert in_order == ["0", "1", "2"]
+
+
 def test_modules_that_share_a_counter_stay_together():
     def tick(self, x):
         self.clock.now += 1
@@ -327,6 +347,15 @@ def test_packed_weights_count():
     model = torch.ao.quantization.quantize_dynamic(layers, {nn.Linear, nn.LSTM})
     sizes = [node.parameter_bytes for node in pt.trace(model.eval(), X[None]).nodes]
     assert sizes == [6 * 10 + 4 * 10, 16 * (10 + 4) + 2 * 4 * 16]
+
+
+def test_a_plan_that_knew_less_cannot_let_a_private_input_out():
+    model = nn.Sequential(nn.PReLU(), nn.Linear(6, 6)).eval()
+    here = pt.profile(model, X, mode="inference", **QUICK)
+    plan = pt.plan(here, here, "wifi", at="0")
+    plan = replace(plan, options=replace(plan.options, private=("input",)))
+    with pytest.raises(pt.PartitionerError, match="lets the private input leave"):
+        pt.split(model, X, at=plan)
 
 
 class Leaf(nn.Module):
