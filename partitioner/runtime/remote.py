@@ -20,6 +20,7 @@ from partitioner.runtime.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
 from partitioner.tracing.inputs import Signature
+from partitioner.tracing.sandbox import collector_paused
 from partitioner.tracing.templates import tensors_in
 from partitioner.workloads.stepping import move_modules
 from partitioner.workloads.workload import Workload, as_workload
@@ -111,6 +112,7 @@ def _fetch_optimizer(reference: "weakref.ref[Client]", _: torch.optim.Optimizer)
         client.fetch_optimizer()
 
 
+@collector_paused()
 def connect(
     address: str,
     model: nn.Module | Workload,

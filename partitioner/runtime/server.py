@@ -40,6 +40,7 @@ from partitioner.runtime.seats import Seats
 from partitioner.runtime.session import Session
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.worker import Worker
+from partitioner.tracing.sandbox import collector_paused
 from partitioner.wire import transport
 from partitioner.wire.codec import decode, encode
 from partitioner.wire.transport import Message
@@ -154,6 +155,7 @@ class Server:
         if len(self._cannot) > 1:
             raise self._cannot["inference"]
 
+    @collector_paused()
     def _open(self, message: memoryview) -> Message:
         request, _ = decode(message, Open)
         if request.session not in self._seats:

@@ -12,7 +12,7 @@ from partitioner.tracing.relay import Leg, Relay
 from partitioner.tracing.route import Route
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.templates import Path, State, holes
-from partitioner.tracing.twin import Twin
+from partitioner.tracing.twin import ExtraState, Twin
 
 # For each argument of `train`, the paths of the modules that then have the other mode; or the name
 # of something else that it changes, which a half cannot repeat.
@@ -32,6 +32,7 @@ class Half(nn.Module):
         self.training = model.training
         self._relay = relay
         self._flags = flags
+        self._containers_state = ExtraState()
         # A model that stays whole is called itself, and must see this half's buffers.
         if () in paths:
             for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
@@ -66,6 +67,14 @@ class Half(nn.Module):
         self._leg.twin.settle()
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._containers_state.save(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        self._containers_state.load(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
     def extra_repr(self) -> str:
         return f"{len(self._leg.runners[0].nodes)} nodes"
 
@@ -88,7 +97,17 @@ def make_halves(model: nn.Module, relay: Relay) -> tuple[Half, ...]:
         holders = [own for own, ids in zip(paths, held, strict=True) if id(tensor) in ids]
         for own in holders or paths[-1:]:
             own.add(tuple(name.split(".")))
-    return tuple(Half(model, relay, position, own, flags) for position, own in enumerate(paths))
+    halves = tuple(Half(model, relay, position, own, flags) for position, own in enumerate(paths))
+    within = {module for half in halves for module in half.modules()}
+    halves[-1]._containers_state = ExtraState(
+        {
+            f"{path}._extra_state".lstrip("."): module
+            for path, module in model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+            and module not in within
+        }
+    )
+    return halves
 
 
 def take_on(leg: Leg, model: nn.Module, routes: list[Route], paths: set[Path]) -> None:

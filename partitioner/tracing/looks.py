@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,9 +35,12 @@ class Look:
 
     def changed_keys(self) -> list[Any]:
         """The keys whose entries differ now."""
-        now = Look.at(self.place, self.holder, None if self.complete else self.entries).entries
-        pairs = itertools.chain(zip(now, self.entries), zip(now.values(), self.entries.values()))  # noqa: B905
-        if len(now) == len(self.entries) and all(itertools.starmap(operator.is_, pairs)):
+        old = self.entries
+        if self.complete:
+            now = places.entries(self.holder)
+        else:
+            now = {key: places.entry(self.holder, key) for key in old}
+        if len(now) == len(old) and _identical(now, old) and _identical(now.values(), old.values()):
             return []
         return [
             key
@@ -53,6 +57,10 @@ class Look:
         if keys and self.complete and isinstance(self.holder, dict):
             for key in self.entries:  # In their old order.
                 self.holder[key] = self.holder.pop(key)
+
+
+def _identical(some: Iterable[Any], others: Iterable[Any]) -> bool:
+    return all(map(operator.is_, some, others))
 
 
 def looks_within(place: Place, value: Any) -> list[Look]:
@@ -91,28 +99,42 @@ class Watch:
         return Watch, ()
 
     def _index(self) -> None:
-        """Lay out the dicts' present entries in flat lists, which C code can compare."""
-        tabled = [(look, places.table_of(look.holder)) for look in self.looks]
-        self._others = [look for look, table in tabled if table is None]
-        dicts = [(look, table) for look, table in tabled if table is not None]
-        found = [(t, key) for look, t in dicts for key in look.entries if key not in look.ignored]
-        self._tables = [table for table, _ in found]
-        self._keys = [key for _, key in found]
-        self._sized = [table for look, table in dicts if look.complete]
-        self._is_current = not any(look.changed_keys() for look, _ in dicts)
+        """Lay out the present entries of dicts and classes in flat lists, for C code to compare."""
+        self._others: list[Look] = []
+        self._tables: list[dict[Any, Any]] = []
+        self._keys: list[Any] = []
+        self._classes: list[types.MappingProxyType[str, Any]] = []
+        self._class_keys: list[str] = []
+        self._sized: list[dict[Any, Any]] = []
+        self._is_current = True
+        for look in self.looks:
+            keys = [key for key in look.entries if key not in look.ignored]
+            if (table := places.table_of(look.holder)) is not None:
+                self._tables += [table] * len(keys)
+                self._keys += keys
+                if look.complete:
+                    self._sized.append(table)
+            elif isinstance(look.holder, type):
+                self._classes += [vars(look.holder)] * len(keys)
+                self._class_keys += keys
+            else:
+                self._others.append(look)
+                continue
+            self._is_current = self._is_current and not look.changed_keys()
         self._values = list(self._read())
         self._lengths = list(map(len, self._sized))
 
     def _read(self) -> Iterable[Any]:
-        return map(dict.get, self._tables, self._keys, itertools.repeat(MISSING))
+        missing = itertools.repeat(MISSING)
+        return itertools.chain(
+            map(dict.get, self._tables, self._keys, missing),
+            map(types.MappingProxyType.get, self._classes, self._class_keys, missing),
+        )
 
     def changes(self) -> list[Change]:
         """All that differs from the looks."""
-        as_indexed = (
-            all(map(operator.is_, self._read(), self._values))
-            and list(map(len, self._sized)) == self._lengths
-        )
-        if not as_indexed:
+        has_lengths = list(map(len, self._sized)) == self._lengths
+        if not (has_lengths and _identical(self._read(), self._values)):
             self._index()
         return [
             Change(

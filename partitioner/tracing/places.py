@@ -172,12 +172,16 @@ def _slots(kind: Any) -> list[str]:
 
 def table_of(holder: Any) -> dict[Any, Any] | None:
     """The dict in which a holder keeps all of its entries, if it has one."""
-    if isinstance(holder, dict):
-        return holder
     kind: Any = type(holder)
-    if issubclass(kind, (type, *SEQUENCES, *SEALED)) or _slots(kind):
-        return None
-    return getattr(holder, "__dict__", None)
+    if issubclass(kind, dict):
+        return holder  # type: ignore[no-any-return]
+    return object.__getattribute__(holder, "__dict__") if _keeps_all_in_a_dict(kind) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _keeps_all_in_a_dict(kind: Any) -> bool:
+    is_other = issubclass(kind, (type, tuple, *SEQUENCES, *SEALED))
+    return kind.__dictoffset__ != 0 and not is_other and not _slots(kind)
 
 
 def entries(holder: Any) -> dict[Any, Any]:
@@ -193,6 +197,10 @@ def entries(holder: Any) -> dict[Any, Any]:
 
 def entry(holder: Any, key: Any) -> Any:
     """One entry of a holder or of a tuple, or `MISSING`. No code of the user's runs."""
+    if (table := table_of(holder)) is not None:
+        return dict.get(table, key, MISSING)
+    if isinstance(holder, type):
+        return vars(holder).get(key, MISSING)
     if isinstance(holder, (tuple, *SEQUENCES)):
         items = tuple(holder)
         if key == ALL:
@@ -200,10 +208,6 @@ def entry(holder: Any, key: Any) -> Any:
         return items[key] if type(key) is int and 0 <= key < len(items) else MISSING
     if isinstance(holder, SEALED):
         return _sealed_state(holder)
-    if (table := table_of(holder)) is not None:
-        return dict.get(table, key, MISSING)
-    if isinstance(holder, type):
-        return vars(holder).get(key, MISSING)
     try:
         return object.__getattribute__(holder, key)
     except (AttributeError, TypeError, ValueError):  # The last is an empty cell's.

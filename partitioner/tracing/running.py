@@ -53,7 +53,10 @@ def record_this_call(
 ) -> Recording:
     """The model's very next call, given the `state` that is known. `Reading` explains `answers`."""
     attempt = Attempt(Reading(answers=answers or {}), state=state, state_values=state_values or {})
-    return _Search(subject).best(attempt)[1].recording
+    recording = _Search(subject).best(attempt)[1].recording
+    # Nothing runs this call's inputs again, and they are a batch of the user's.
+    forms = {slot: torch.empty(t.shape, device="meta") for slot, t in recording.inputs.items()}
+    return replace(recording, inputs=forms)
 
 
 class _Search:

@@ -64,3 +64,24 @@ class Twin:
 
     def _read_modes(self) -> list[bool | None]:
         return [getattr(reference(), "training", None) for reference in self._telltales]
+
+
+class ExtraState:
+    """Puts the extra state of containers, which no half holds, into one half's `state_dict`."""
+
+    def __init__(self, containers: dict[str, nn.Module] | None = None) -> None:
+        self._containers = containers or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExtraState, ()
+
+    def save(self, state: dict[str, Any], prefix: str) -> None:
+        """Add it to `state`."""
+        for key, container in self._containers.items():
+            state[prefix + key] = container.get_extra_state()
+
+    def load(self, state: dict[str, Any], prefix: str) -> None:
+        """Take it out of `state`."""
+        for key, container in self._containers.items():
+            if prefix + key in state:
+                container.set_extra_state(state.pop(prefix + key))

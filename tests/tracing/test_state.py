@@ -329,6 +329,21 @@ def test_a_whole_model_that_changes_its_argument_is_refused():
         pt.split(with_forward(forward), (X, []), at="input")
 
 
+def test_the_extra_state_of_a_container_is_saved_and_loaded_with_the_halves():
+    def build():
+        model = with_forward(lambda self, x: self.b(self.a(x) * self.scale), scale=1.0)
+        type(model).get_extra_state = lambda self: self.scale
+        type(model).set_extra_state = lambda self, scale: setattr(self, "scale", scale)
+        return model
+
+    saved, loaded = build(), build()
+    saved.scale = 3.0
+    head, tail = pt.split(loaded, X, at="a")
+    for half, source in zip((head, tail), pt.split(saved, X, at="a"), strict=True):
+        half.load_state_dict(source.state_dict())
+    assert_close(tail(*head(X)), saved(X))
+
+
 def test_a_logger_of_the_models_is_left_alone():
     class Writer:
         def __init__(self):
