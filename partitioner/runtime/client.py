@@ -22,6 +22,7 @@ from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
+from partitioner.tracing.modes import overrides_train
 from partitioner.tracing.route import Call, Route
 from partitioner.tracing.router import Router
 from partitioner.tracing.stages import Tensors
@@ -75,11 +76,17 @@ class Client:
         }
         # The division that the request on its way belongs to.
         self._asking = self._first[mode]
+        self._has_own_train = any(map(overrides_train, self.model.modules()))
         self.set_mode(mode)
 
     def set_mode(self, mode: Mode) -> None:
-        """Put the model's modules in the modes that they were traced in, if they were."""
+        """Put the model's modules in the modes that they were traced in, if they were.
+
+        A module's own `train` may also clear a cache, which then reaches the server as a change.
+        """
         if mode in self._first:
+            if self._has_own_train and self.model.training != (mode == "training"):
+                self.model.train() if mode == "training" else self.model.eval()
             self._first[mode].set_flags(self.model)
 
     def infer(self, args: Any, kwargs: Any) -> Any:
@@ -88,7 +95,7 @@ class Client:
         batch = (args, kwargs, None)
         call = self._broken_off("inference", batch)
         if call is None:
-            self._tail.send_changes(training=False)
+            self._begin("inference")
             call = self._new_call("inference", batch, self._infer)
         return self._claim(call, batch)
 
@@ -99,7 +106,7 @@ class Client:
         batch = (args, kwargs, labels)
         call = self._broken_off("training", batch)
         if call is None:
-            self._tail.send_changes(training=True)
+            self._begin("training")
             self._optimizer.follow(self._tail, lr)
             call = self._new_call("training", batch, functools.partial(self._train, lr))
         return float(self._claim(call, batch))
@@ -113,7 +120,8 @@ class Client:
         self._tail.fetch_state()
         if self._optimizer:
             with HeldInterrupts() as interrupts:
-                self._steps = self._tail.fetch_weights(interrupts.waiting)
+                self._tail.fetch_weights(interrupts.waiting)
+                self._steps = self._tail.steps_here
                 self._fetched_steps = self._steps
 
     def fetch_optimizer(self) -> None:
@@ -157,6 +165,12 @@ class Client:
             )
         return None
 
+    def _begin(self, mode: Mode) -> None:
+        """Bring both sides to what the user has made of the model."""
+        self._tail.check_changes(training=mode == "training")
+        self.set_mode(mode)
+        self._tail.send_changes()
+
     def _new_call(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Resumable:
         send = functools.partial(self._tail.send, "Run")
         exchange = self._on_its_route(mode, batch, run)
@@ -191,7 +205,6 @@ class Client:
     def _on_its_route(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Exchange:
         """Try `run` on each route that the call may take, until it gets to its end."""
         router = self._routers[mode]
-        self.set_mode(mode)
         for call in router.calls(*batch, self._is_usable):
             division, sequence = call.route, self._sequence
             assert isinstance(division, Division)
@@ -217,6 +230,8 @@ class Client:
     ) -> Generator[tuple[Run, Named], tuple[Ran, Named], tuple[Ran, Named]]:
         self._asking = division
         header, returned = yield request, tensors
+        if header.stepped:
+            self._tail.stepped()
         self._tail.take_state(header.state)
         if header.other_path:
             raise OtherPath(*header.other_path)

@@ -7,16 +7,16 @@ that. So a node is blamed only where the difference jumps.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from partitioner.core.graph import LOSS
 from partitioner.runtime.agreement import refuse
 from partitioner.runtime.division import Division
+from partitioner.runtime.predictable import Predictable
+from partitioner.runtime.protocol import Sampled
 from partitioner.tracing.places import Roots
 from partitioner.tracing.sandbox import RandomState
 from partitioner.tracing.stages import Runner, Shapes, Tensors
@@ -33,25 +33,13 @@ _HALF_PRECISION = 5e-2
 
 @contextmanager
 def trial(runner: Runner, owner: nn.Module, roots: Roots) -> Iterator[None]:
-    """A block in which a stage runs with no dropout, and leaves no trace."""
+    """A block in which a stage runs predictably, and leaves no trace."""
     undo = Undo(runner, owner, roots)
     try:
-        with torch.no_grad(), _NoDropout():
+        with torch.no_grad(), Predictable():
             yield
     finally:
         undo.restore()
-
-
-class _NoDropout(TorchFunctionMode):
-    """Each kind of device has its own random numbers. The rates are compared as settings."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if "dropout" in getattr(function, "__name__", "") and args:
-            return args[0]
-        if "dropout_p" in kwargs:
-            kwargs["dropout_p"] = 0.0
-        return function(*args, **kwargs)
 
 
 def sample_stage(
@@ -87,7 +75,7 @@ def _sample(tensor: torch.Tensor) -> list[float]:
 
 
 def check_samples(
-    division: Division, client: Samples, server: Samples, drew: set[int], *, like: bool
+    division: Division, client: Samples, server: Sampled, drew: set[int], *, like: bool
 ) -> None:
     """Raise with the first node whose results differ. `like` machines have no excuse."""
     graph, worst = division.program.graph, 0.0
@@ -96,11 +84,13 @@ def check_samples(
         described = graph.nodes[node]
         if node in drew or not by_chance.isdisjoint(graph.predecessors[node]):
             by_chance.add(node)
+            if described.name == LOSS:
+                _check_code_of_loss(division, server.loss_code)
             continue
         # What is nearly zero next to its operands is mostly rounding.
         floor = 0.01 * max((_size(client[tensor]) for tensor in described.inputs), default=0.0)
         for tensor in graph.products[node]:
-            own, theirs = np.array(client[tensor]), np.array(server.get(tensor, []))
+            own, theirs = np.array(client[tensor]), np.array(server.samples.get(tensor, []))
             if own.shape != theirs.shape:
                 if not like:
                     return  # Rounding may have changed how many boxes a detector keeps.
@@ -116,6 +106,18 @@ def check_samples(
                 k = int(gaps.argmax())
                 refuse(f"{what}, on a test input", f"{own[k]:.4g}", f"{theirs[k]:.4g}")
             worst = max(worst, gap)
+
+
+def loss_code(division: Division) -> dict[str, str]:
+    """The digests of the loss's code, if the server runs one."""
+    return division.remote_steps[-1].code if division.loss_is_remote else {}
+
+
+def _check_code_of_loss(division: Division, server: dict[str, str]) -> None:
+    """Where chance hides what the loss computes, it must at least be written alike."""
+    for key, digest in loss_code(division).items():
+        if server.get(key, digest) != digest:
+            refuse(f"the loss's {key}", digest, server[key])
 
 
 def _size(values: list[float]) -> float:

@@ -153,6 +153,13 @@ class Division(Route):
                     found.append(source)
         return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
 
+    def changed_by_training(self, owner: nn.Module) -> list[torch.Tensor]:
+        """The tensors of `owner` whose copies on the server a step changes."""
+        tree = Scope(owner, {}, {})
+        weights = (t for t in self.state(owner, self.remote) if isinstance(t, nn.Parameter))
+        written = (state.fill(tree) for state in self.remote.changing)
+        return [*(weight for weight in weights if weight.requires_grad), *written]
+
     def leaves(self, tensors: Named, slots: Mapping[str, int]) -> Tensors:
         """What arrived, by slot, on the device that the trace had it on, ready for gradients."""
         described, values = self.program.graph.tensors, self.program.values

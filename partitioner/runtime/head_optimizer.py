@@ -63,7 +63,8 @@ class HeadOptimizer:
         self._groups_of_this_step = self._read_groups()
         changed: Updates = {}
         if self._groups_of_this_step != self._groups:
-            changed = self.updates = self._traced.updates()
+            with torch._C.DisableTorchFunctionSubclass():  # This needs no fresh weights.
+                changed = self.updates = self._traced.updates()
         tune(self._own, self._model, lr, changed)
         return changed
 

@@ -18,37 +18,12 @@ from partitioner.runtime.changes import ModelWatch, refuse_change
 from partitioner.runtime.division import Division, Named
 from partitioner.runtime.protocol import Entry
 from partitioner.runtime.reliance import is_shared, layer_looks, state_looks
+from partitioner.runtime.stand_ins import TensorOnServer, ValueOnServer, real
 from partitioner.runtime.values import Reader, Tree, Unsendable, Vocabulary, Writer
 from partitioner.tracing import places
 from partitioner.tracing.journal import version
 from partitioner.tracing.looks import Change, Watch
 from partitioner.tracing.places import MISSING, Place, Roots
-
-
-class TensorOnServer(torch.Tensor):
-    """Stands for a tensor of the tail's state. Using it in any way fetches the real one."""
-
-    number: int
-    fetch: Callable[[], None]
-    real_tensor: torch.Tensor | None
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = places.rebuild((args, kwargs or {}), _real)
-        return function(*args, **kwargs)
-
-
-def _real(leaf: Any) -> Any:
-    if not isinstance(leaf, TensorOnServer):
-        return leaf
-    if leaf.real_tensor is None:
-        leaf.fetch()
-    if leaf.real_tensor is None:
-        raise PartitionerError(
-            "This tensor was state on the server, which no longer has it. Read it from the model "
-            "again or, to keep one, clone it before the next call."
-        )
-    return leaf.real_tensor
 
 
 def _is_real_tensor(value: Any) -> bool:
@@ -80,19 +55,16 @@ class Mirror:
         self._here: list[tuple[Place, torch.Tensor, int]] = []
         self._unsent: set[Place] = set()
         self._ever_sent: dict[Place, None] = {}
-        self._model = ModelWatch(roots)
+        self.model = ModelWatch(roots)
 
     def follow(self, divisions: list[Division]) -> None:
         """Take the model as it now is for what the server has, for these divisions."""
         self._divisions = divisions
+        self.model.release()
         self._layers = Watch(layer_looks(divisions, self._roots))
         self._settle_state()
         state = {id(tensor) for _, tensor, _ in self._here} | set(map(id, self._away.values()))
-        self._model.follow(divisions, state, (*self._layers.looks, *self._state.looks))
-
-    def settle_weights(self) -> None:
-        """Likewise, after a fetch has written to the tail's tensors."""
-        self._model.settle()
+        self.model.follow(divisions, state, (*self._layers.looks, *self._state.looks))
 
     def _settle_state(self) -> None:
         self._state = Watch(state_looks(self._divisions, self._roots))
@@ -101,9 +73,10 @@ class Mirror:
         here = [(place, part, version(part)) for place, part in found if _is_real_tensor(part)]
         present = {id(tensor) for _, tensor, _ in here}
         # One that has given way to a stand-in is stale. The user may still write to it.
-        self._model.forbid(
+        self.model.forbid(
             (place.name, tensor) for place, tensor, _ in self._here if id(tensor) not in present
         )
+        self.model.watch_state([tensor for _, tensor, _ in here])
         self._here = here
 
     def opening_entries(self) -> tuple[list[Entry], Named]:
@@ -112,15 +85,16 @@ class Mirror:
         entries = []
         read = (place for division in self._divisions for place in division.read_state)
         for place in dict.fromkeys((*read, *self._ever_sent)):
+            if isinstance(place.holder(self._roots), places.GENERATORS):
+                continue
             try:
                 entries.append(self._entry(place, tensors))
             except Unsendable:
                 continue  # If the server's own differs, the test of what both compute shows that.
         return entries, tensors
 
-    def changed_entries(self, *, training: bool) -> tuple[list[Entry], Named]:
+    def changed_entries(self) -> tuple[list[Entry], Named]:
         """What the user has changed. Raises if the server cannot follow. Once sent, call `sent`."""
-        self._model.check(training=training)
         changes = [*self._layers.changes(), *self._state.changes()]
         for place in (*self._unsent, *self._written()):
             changes.append(Change(place, MISSING, place.get(self._roots)))
@@ -157,7 +131,7 @@ class Mirror:
         def tree_of(tensor: torch.Tensor) -> Tree:
             if isinstance(tensor, TensorOnServer) and tensor.real_tensor is None:
                 return ["away", tensor.number]
-            tensors[name := str(len(tensors))] = _real(tensor)
+            tensors[name := str(len(tensors))] = real(tensor)
             return ["tensor", name]
 
         return Entry(values.address_of(place), Writer(tree_of).tree(place.get(self._roots)))
@@ -172,21 +146,28 @@ class Mirror:
     def take(self, entries: list[Entry]) -> None:
         """Give the model what the tail has changed."""
         for entry in entries:
-            place = Place(*entry.address)
+            try:
+                place = values.place_at(entry.address, self._roots)
+            except PartitionerError:
+                continue  # It lies within a value that could not cross.
             known = self._vocabulary | values.vocabulary_of(old := place.get(self._roots))
             self.has_state |= not any(place in d.write_only_state for d in self._divisions)
             try:
                 value = Reader(self._stand_in, known, self._device).value(entry.value)
             except Unsendable:
-                continue
-            if (holder := place.holder(self._roots)) is not MISSING:
-                self._unsent.discard(place)
-                self._before.setdefault(place, old)
-                holder.extend(value) if entry.appends else place.put(self._roots, value)
+                value = (ValueOnServer(),) if place.keys[-1] == places.ALL else ValueOnServer()
+            self._unsent.discard(place)
+            self._before.setdefault(place, old)
+            if entry.appends:
+                place.holder(self._roots).extend(value)
+            else:
+                place.put(self._roots, value)
         if entries:
             self._settle_state()
 
     def _stand_in(self, tree: Tree) -> TensorOnServer:
+        if tree[0] != "away":
+            raise Unsendable("the server could not write it")
         number = tree[1]
         if (tensor := self._away.get(number)) is None:
             tensor = self._away[number] = torch.empty(0).as_subclass(TensorOnServer)
@@ -206,7 +187,7 @@ class Mirror:
         for number, stand_in in away.items():
             stand_in.real_tensor = fetched.get(str(number))
         self._away.clear()
-        self._replace_stand_ins(lambda place, value: places.rebuild(value, _real))
+        self._replace_stand_ins(lambda place, value: places.rebuild(value, real))
 
     def give_up(self) -> None:
         """The server is gone, so the model gets back the last state that it really had."""
@@ -216,9 +197,13 @@ class Mirror:
     def _replace_stand_ins(self, replacement: Callable[[Place, Any], Any]) -> None:
         """Changes of the user's that have not been sent yet stay changes."""
         self._unsent.update((change.place for change in self._state.changes()), self._written())
-        for place in self._before:
-            value = place.get(self._roots)
-            if any(isinstance(part, TensorOnServer) for _, part in places.walk(place, value)):
-                place.put(self._roots, replacement(place, value))
-        self._before.clear()
+        for place in list(self._before):
+            if self._holds_stand_ins(place):
+                place.put(self._roots, replacement(place, place.get(self._roots)))
+            if not self._holds_stand_ins(place):
+                del self._before[place]
         self._settle_state()
+
+    def _holds_stand_ins(self, place: Place) -> bool:
+        held = places.walk(place, place.get(self._roots))
+        return any(isinstance(part, TensorOnServer | ValueOnServer) for _, part in held)

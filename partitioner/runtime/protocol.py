@@ -92,9 +92,10 @@ class Sample(msgspec.Struct):
 
 
 class Sampled(msgspec.Struct):
-    """Some values of each tensor, by its index in the graph."""
+    """Some values of each tensor, by its index in the graph, and digests of the loss's code."""
 
     samples: dict[int, list[float]]
+    loss_code: dict[str, str]
 
 
 class Trace(msgspec.Struct):

@@ -53,15 +53,23 @@ class Residence:
             return []
         entries = []
         for place in dict.fromkeys((*old, *written)):
+            if isinstance(place.holder(self._roots), places.GENERATORS):
+                continue
             value = place.get(self._roots)
-            before = old.get(place) if place.keys[-1] == ALL and place not in written else None
+            before = (
+                old.get(place)
+                if isinstance(value, tuple) and place.keys[-1] == ALL and place not in written
+                else None
+            )
             appends = bool(before and places.same(before, value[: len(before)]))
             writer = Writer(self._numbered, plain_text=True)
             try:
                 tree = writer.tree(value[len(before or ()) :] if appends else value)
-                entries.append(Entry(values.address_of(place), tree, appends))
             except Unsendable:
-                continue  # The client keeps its own, and is refused if it changes that.
+                tree = ["unsendable"]
+            if not values.has_address(place):
+                continue
+            entries.append(Entry(values.address_of(place), tree, appends))
             self.changed[place] = None
         self._announced.update(written)
         self.follow(self._divisions)

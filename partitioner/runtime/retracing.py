@@ -48,13 +48,19 @@ def describe_call(
         return ["like", names.get(id(tensor), ""), *form]
 
     def tree(value: Any) -> Tree:
-        return Writer(tree_of, familiar=set(map(id, traced.vocabulary.values()))).tree(value)
+        return Writer(
+            tree_of, familiar=set(map(id, traced.vocabulary.values())), names_data=True
+        ).tree(value)
 
     # A global is left out. If the server's own makes it take another path, the graphs differ.
     settings = []
-    for place, change in {c.place: c for c in changes if isinstance(c.place.root, str)}.items():
+    own = {change.place: change for change in changes if isinstance(change.place.root, str)}
+    for place, change in own.items():
+        if place.lies_below(own):
+            continue
         try:
-            settings.append(Entry(values.address_of(place), Writer(tree_of).tree(change.new)))
+            now = Writer(tree_of).tree(place.get(traced.roots))
+            settings.append(Entry(values.address_of(place), now))
         except Unsendable as error:
             refuse_change(f"{change.describe()}, and {error}")
     try:

@@ -15,7 +15,7 @@ from partitioner.core.profile import Mode
 from partitioner.profiling.clocks import clock_for
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.agreement import check_graph, named_tensors
-from partitioner.runtime.comparison import sample_stage
+from partitioner.runtime.comparison import loss_code, sample_stage
 from partitioner.runtime.copies import copy_of
 from partitioner.runtime.division import (
     Division,
@@ -117,7 +117,7 @@ class Session:
         shapes = division.check_arrival(tensors, request.shapes)
         inputs = division.leaves(tensors, division.up)
         samples, _ = sample_stage(division, self._model, self._roots, inputs, shapes)
-        return encode(Sampled(samples), {})
+        return encode(Sampled(samples, loss_code(division)), {})
 
     def trace(self, request: Trace, tensors: Named) -> None:
         """Learn another path, if the server's own model takes it too."""

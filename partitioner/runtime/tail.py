@@ -57,6 +57,7 @@ class RemoteTail:
     ) -> None:
         self.key = secrets.token_urlsafe(24)
         self.closed = False
+        self.steps_here = 0
         self._traced = traced
         self._line = line
         self._first = first
@@ -71,7 +72,12 @@ class RemoteTail:
                 check_state_is_the_clients(division)
             self._mirror = Mirror(traced.roots, traced.vocabulary, traced.device, self._fetch_state)
             self._follow()
-        self._open()
+        try:
+            self._open()
+        except BaseException:
+            if self._mirror:
+                self._mirror.model.release()
+            raise
         # A client that is dropped without `close` falls silent, and so gives up its place.
         self.stop_heartbeat = weakref.finalize(self, Heartbeat(line, self.key).stop)
 
@@ -94,10 +100,15 @@ class RemoteTail:
             )
         return message
 
-    def send_changes(self, *, training: bool) -> None:
+    def check_changes(self, *, training: bool) -> None:
+        """Raise if the user has changed the model's weights, structure or modes."""
+        if self._mirror:
+            self._mirror.model.check(training=training)
+
+    def send_changes(self) -> None:
         """Give the server what the user has changed since the last call, or raise."""
         if self._mirror:
-            entries, tensors = self._mirror.changed_entries(training=training)
+            entries, tensors = self._mirror.changed_entries()
             if entries:
                 self.send("Put", self.pack(Put(self.key, entries), tensors))
                 self._mirror.sent(entries)
@@ -111,6 +122,7 @@ class RemoteTail:
         """The division of a call that takes another path, which both sides then have."""
         if self._mirror:
             self._mirror.fetch()
+            self._mirror.model.release()  # A trace is led by answers, and needs no fresh weights.
         try:
             division = self._divide(mode, at, detour, number)
             if division.remote.nodes:
@@ -174,15 +186,29 @@ class RemoteTail:
         if self._mirror:
             self._mirror.fetch()
 
-    def fetch_weights(self, waiting: Callable[..., memoryview]) -> int:
-        """Copy the trained tail into the model. Returns how many steps it has had."""
-        own = agreement.named_tensors(self._traced.work.model)
-        for header, tensors in self.parts(Fetch(self.key), waiting):  # noqa: B007
-            for key, tensor in tensors.items():
-                _overwrite(own[key], tensor)
-            if self._mirror:
-                self._mirror.settle_weights()
-        return header.steps
+    def fetch_weights(self, waiting: Callable[..., memoryview]) -> None:
+        """Copy the trained tail into the model, if it is stale. It then has had `steps_here`."""
+        if self._mirror and not self._mirror.model.is_stale:
+            return
+        watch = self._mirror and self._mirror.model
+        with torch._C.DisableTorchFunctionSubclass():
+            own = agreement.named_tensors(self._traced.work.model)
+            for header, tensors in self.parts(Fetch(self.key), waiting):
+                self.steps_here = header.steps
+                for key, tensor in tensors.items():
+                    _overwrite(own[key], tensor)
+                if watch:
+                    watch.settle()
+        if watch:
+            watch.set_stale(None)
+
+    def stepped(self) -> None:
+        """The server has trained, so the weights here are stale."""
+        if self._mirror:
+            self._mirror.model.set_stale(self._fetch_on_use)
+
+    def _fetch_on_use(self) -> None:
+        self.fetch_weights(_at_once)
 
     def close(self, fetched_steps: int) -> str | None:
         """End the session. Returns the file on the server that an unfetched tail is in."""
@@ -196,6 +222,7 @@ class RemoteTail:
         """Send nothing more."""
         if self._mirror:
             self._mirror.give_up()
+            self._mirror.model.release()
         self.closed = True
         self.stop_heartbeat()
         self._line.close()
@@ -210,7 +237,7 @@ class RemoteTail:
             self._mirror.follow([*self._first.values(), *(d for d, _ in self._later.values())])
 
     def _fetch_state(self, numbers: list[int]) -> Named:
-        parts = self.parts(Fetch(self.key, numbers=numbers), lambda call, *args: call(*args))
+        parts = self.parts(Fetch(self.key, numbers=numbers), _at_once)
         return {name: t.to(self._traced.device) for _, part in parts for name, t in part.items()}
 
     def _open(self) -> None:
@@ -283,10 +310,14 @@ class RemoteTail:
         finally:
             for module, training in flags:
                 module.training = training
-        theirs = decode(self._send("Sample", [message]), Sampled)[0].samples
+        theirs = decode(self._send("Sample", [message]), Sampled)[0]
         on_cpus = self._traced.device.type == self.opened.machine.device == "cpu"
         like = on_cpus and self.opened.platform == self._traced.weights.platform
         check_samples(division, own, theirs, drew, like=like)
+
+
+def _at_once(call: Callable[..., memoryview], *args: Any) -> memoryview:
+    return call(*args)
 
 
 def _changes_that_shape_a_trace(first: Division) -> list[Change]:

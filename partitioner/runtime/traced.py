@@ -65,20 +65,25 @@ class TracedWorkload:
 
     def _trace(self, work: Workload, mode: Mode, detour: Detour | None) -> TracedMode:
         with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
-            for module, training in zip(work.model.modules(), self._first_flags, strict=True):
-                module.training = training
-            if changed := enter_mode(work, mode, sandbox):
-                call = "train" if mode == "training" else "eval"
-                raise PartitionerError(
-                    f"The model's own {call}() changes {changed}, which cannot be kept alike on "
-                    f"two machines. Call model.{call}() before serving and connecting."
-                )
+            self._enter(mode, sandbox, is_first=detour is None)
             program = trace_step(work, mode, self.device, sandbox, detour=detour)
             flags = {module: module.training for module in work.model.modules()}
         for note in program.graph.notes:
             if LATE_SWITCH in note:
                 raise PartitionerError(f"{note} Two machines cannot follow that.")
         return TracedMode(mode, program, list(flags.values()), node_settings(program, flags))
+
+    def _enter(self, mode: Mode, sandbox: Sandbox, *, is_first: bool) -> None:
+        """Only the first trace of a mode calls the model's own `train`, which may clear caches."""
+        flags = self._first_flags if is_first else self.in_mode(mode).flags
+        for module, training in zip(self.work.model.modules(), flags, strict=True):
+            module.training = training
+        if is_first and (changed := enter_mode(self.work, mode, sandbox)):
+            call = "train" if mode == "training" else "eval"
+            raise PartitionerError(
+                f"The model's own {call}() changes {changed}, which cannot be kept alike on "
+                f"two machines. Call model.{call}() before serving and connecting."
+            )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

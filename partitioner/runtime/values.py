@@ -6,6 +6,7 @@ values that it knows already, so a client can neither have a server import anyth
 path, and its own text stays private.
 """
 
+import base64
 import enum
 import hashlib
 from collections import OrderedDict, deque
@@ -25,6 +26,8 @@ from partitioner.tracing.places import ARGUMENTS, LOSS, MISSING, MODEL, Place, R
 
 Tree = Any
 Vocabulary = dict[str, Any]
+# numpy's letters for bools, integers, floats and complex numbers.
+_NUMBER_KINDS = "biufc"
 _ALWAYS_KNOWN = (tuple, dict, OrderedDict, torch.Size, SimpleNamespace)
 
 
@@ -36,7 +39,8 @@ class Writer:
     """`tensor` gives the tree of a tensor. Text is written out only if it is `plain_text`.
 
     Of objects that have no contents to write, such as functions, only the `familiar` can be named,
-    by id; None is all. Whatever is named is noted in `vocabulary`.
+    by id; None is all. With `names_data`, so are bytes and arrays, which then stay private.
+    Whatever is named is noted in `vocabulary`.
     """
 
     def __init__(
@@ -45,10 +49,12 @@ class Writer:
         *,
         plain_text: bool = False,
         familiar: Collection[int] | None = (),
+        names_data: bool = False,
     ) -> None:
         self._tensor = tensor
         self._plain_text = plain_text
         self._familiar = familiar
+        self._names_data = names_data
         self._numbers: dict[int, int] = {}
         self.vocabulary: Vocabulary = {}
 
@@ -68,9 +74,16 @@ class Writer:
             return ["dtype", format_dtype(value)]
         if isinstance(value, torch.device):
             return ["device"]
+        if self._names_data and isinstance(value, bytes | np.ndarray | np.generic):
+            return ["known", self._name(value)]
+        if type(value) is bytes:
+            return ["bytes", base64.b64encode(value).decode()]
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMBER_KINDS:
+            kind = "array" if isinstance(value, np.ndarray) else "scalar"
+            return [kind, value.dtype.str, list(value.shape), self.tree(value.tobytes())]
         if isinstance(value, tuple):
             return ["tuple", self._name(type(value)), [self.tree(part) for part in value]]
-        if places.is_holder(value) and not isinstance(value, (*places.SEALED, set)):
+        if places.is_holder(value) and not isinstance(value, places.SEALED):
             return self._holder(value)
         return ["known", self._name(value)]
 
@@ -78,8 +91,8 @@ class Writer:
         if id(value) in self._numbers:
             return ["again", self._numbers[id(value)]]
         self._numbers[id(value)] = len(self._numbers)
-        if type(value) is list:
-            return ["list", [self.tree(part) for part in value]]
+        if type(value) in (list, set):
+            return [type(value).__name__, [self.tree(part) for part in value]]
         if type(value) is deque:
             return ["deque", [self.tree(part) for part in value], value.maxlen]
         if isinstance(value, places.SEQUENCES):
@@ -110,7 +123,7 @@ def vocabulary_of(*values: Any) -> Vocabulary:
     """All that trees of these values would name."""
     found: Vocabulary = {}
     for value in (*_ALWAYS_KNOWN, *values):
-        writer = Writer(lambda _: None, familiar=None)
+        writer = Writer(lambda _: None, familiar=None, names_data=True)
         try:
             writer.tree(value)
         except Unsendable:
@@ -145,6 +158,13 @@ class Reader:
                 return dtype_named(name)
             case ["device"]:
                 return self._device
+            case ["bytes", str(text)]:
+                return base64.b64decode(text)
+            case ["array" | "scalar" as kind, str(code), list(shape), data]:
+                if np.dtype(code).kind not in _NUMBER_KINDS:
+                    raise Unsendable("An array must hold numbers.")
+                array = np.frombuffer(self.value(data), code).reshape(shape).copy()
+                return array if kind == "array" else array[()]
             case ["known", str(name)]:
                 return self._known(name)
             case ["again", int(number)]:
@@ -154,6 +174,10 @@ class Reader:
                 return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
             case ["list", list(parts)]:
                 return self._filled([], parts)
+            case ["set", list(parts)]:
+                self._holders.append(members := set[Any]())
+                members.update(self.value(part) for part in parts)
+                return members
             case ["deque", list(parts), length]:
                 return self._filled(deque(maxlen=length), parts)
             case ["object", str(name), list(pairs)]:
@@ -184,7 +208,7 @@ def holds_text(tree: Tree) -> bool:
             return True
         case ["object", _, list(pairs)]:
             return any(holds_text(part) for _, part in pairs)
-        case ["tuple", _, list(parts)] | ["list", list(parts)] | ["deque", list(parts), _]:
+        case ["tuple", _, list(parts)] | ["list" | "set", list(parts)] | ["deque", list(parts), _]:
             return any(map(holds_text, parts))
     return False
 
@@ -196,9 +220,14 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
+def has_address(place: Place) -> bool:
+    """Whether the other side can find the place."""
+    return isinstance(place.root, str) and all(type(key) in (str, int) for key in place.keys)
+
+
 def address_of(place: Place) -> Address:
     """A place as it crosses."""
-    if not isinstance(place.root, str) or any(type(key) not in (str, int) for key in place.keys):
+    if not (isinstance(place.root, str) and has_address(place)):
         raise Unsendable("it is no part of the model, so each process has its own")
     return place.root, place.keys
 
@@ -208,7 +237,7 @@ def place_at(address: Address, roots: Roots) -> Place:
     root, keys = address
     on_the_way = (Place(root, keys[:length]).get(roots) for length in range(len(keys)))
     is_own = all(isinstance(v, nn.Module | tuple) or places.is_holder(v) for v in on_the_way)
-    is_sealed = isinstance(Place(root, keys).holder(roots), places.SEALED)
-    if root not in (MODEL, LOSS, ARGUMENTS) or not keys or not is_own or is_sealed:
+    is_generator = isinstance(Place(root, keys).holder(roots), places.GENERATORS)
+    if root not in (MODEL, LOSS, ARGUMENTS) or not keys or not is_own or is_generator:
         raise PartitionerError(f"Its model has no {Place(root, keys).name}.")
     return Place(root, keys)

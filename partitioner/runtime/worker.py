@@ -1,9 +1,12 @@
 """The one thread that computes for all of a server's clients, as the cost model has it."""
 
+import contextvars
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from partitioner.runtime.stand_ins import NO_FETCHING
 
 _POLL_S = 0.2
 
@@ -46,6 +49,11 @@ class Worker:
         self._thread.start()
 
     def _work(self, stopping: threading.Event) -> None:
+        contextvars.copy_context().run(self._work_without_fetching, stopping)
+
+    def _work_without_fetching(self, stopping: threading.Event) -> None:
+        """A client in this process may have been given the server's very model."""
+        NO_FETCHING.set(True)
         while not stopping.is_set():
             try:
                 job = self._jobs.get(timeout=_POLL_S)

@@ -8,6 +8,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError
 from partitioner.tracing.layers import own_tensors
 from partitioner.tracing.modes import overrides_train, switch
+from partitioner.tracing.places import MODEL
 from partitioner.tracing.relay import Leg, Relay
 from partitioner.tracing.route import Route
 from partitioner.tracing.sandbox import Sandbox
@@ -15,7 +16,8 @@ from partitioner.tracing.templates import Path, State, holes
 from partitioner.tracing.twin import ExtraState, Twin
 
 # For each argument of `train`, the paths of the modules that then have the other mode; or the name
-# of something else that it changes, which a half cannot repeat.
+# of something else that it changes, which a half cannot repeat. It is empty if a half's own `train`
+# does all that the model's does.
 Flags = dict[bool, list[str] | str]
 
 
@@ -54,12 +56,14 @@ class Half(nn.Module):
 
     def train(self, mode: bool = True) -> "Half":
         """Set the mode of this half alone, as the model's own `train` would."""
-        if isinstance(others := self._flags[mode], str):
+        if isinstance(others := self._flags.get(mode, []), str):
             call = "train" if mode else "eval"
             raise PartitionerError(
                 f"The model's own {call}() changes {others}, which a half cannot repeat. "
                 f"Call model.{call}(), and split it again."
             )
+        if self._flags and (model := self._relay.router.roots.get(MODEL)):
+            _call_own_train(model, mode)
         self._leg.owner.training = mode
         super().train(mode)
         for path, module in self.named_modules() if others else ():
@@ -136,15 +140,23 @@ def _flags_after_train(model: nn.Module, whole: set[Path]) -> Flags:
 
     Only a module that stays `whole` gets its own `train` called by a half.
     """
-    flags: Flags = {True: [], False: []}
+    flags: Flags = {}
     own = [tuple(name.split(".")) for name, m in model.named_modules() if overrides_train(m)]
     called = (any(path[:k] in whole for k in range(1, len(path) + 1)) for path in own)
-    for mode in () if all(called) else flags:
+    for mode in () if all(called) else (True, False):
         with Sandbox(model) as sandbox:
             flags[mode] = switch(model, sandbox, training=mode) or [
                 path for path, module in model.named_modules() if module.training != mode
             ]
     return flags
+
+
+def _call_own_train(model: nn.Module, mode: bool) -> None:
+    """For what it does besides setting modes, such as clearing a cache."""
+    flags = [(module, module.training) for module in model.modules()]
+    model.train() if mode else model.eval()
+    for module, training in flags:
+        module.training = training
 
 
 def _tensors_at(model: nn.Module, path: Path) -> list[torch.Tensor]:

@@ -79,6 +79,14 @@ def is_predictable(module: nn.Module) -> bool:
     )
 
 
+def minds_its_mode(module: nn.Module) -> bool:
+    """Whether the module itself may compute something else in train mode."""
+    is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+    has_dropout = isinstance(module, nn.modules.dropout._DropoutNd) or vars(module).get("dropout")
+    is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+    return not is_torchs or bool(has_dropout) or is_norm or isinstance(module, nn.RReLU)
+
+
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
     """The module's public numbers and strings, and tuples of them, apart from its mode."""
     return {

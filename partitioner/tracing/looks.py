@@ -55,8 +55,7 @@ class Look:
         for key in keys:
             places.put(self.holder, key, self.entries.get(key, MISSING))
         if keys and self.complete and isinstance(self.holder, dict):
-            for key in self.entries:  # In their old order.
-                self.holder[key] = self.holder.pop(key)
+            places.put_in_order(self.holder, (key for key in self.entries if key in self.holder))
 
 
 def _identical(some: Iterable[Any], others: Iterable[Any]) -> bool:

@@ -20,7 +20,7 @@ import socket
 import sys
 import threading
 import types
-from collections import UserDict, deque
+from collections import OrderedDict, UserDict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -187,12 +187,25 @@ def _keeps_all_in_a_dict(kind: Any) -> bool:
 def entries(holder: Any) -> dict[Any, Any]:
     """All that a holder has now."""
     if (table := table_of(holder)) is not None:
-        return dict(table)
+        if type(table) is dict:
+            return table.copy()
+        # A class derived from dict may give other things than it holds.
+        keys = OrderedDict.__iter__(table) if isinstance(table, OrderedDict) else dict.keys(table)
+        return {key: dict.__getitem__(table, key) for key in keys}
     if isinstance(holder, SEQUENCES + SEALED):
         return {ALL: entry(holder, ALL)}
     kind: Any = type(holder)
-    keys = [*_slots(kind), *getattr(holder, "__dict__", ())]
-    return {key: value for key in keys if (value := entry(holder, key)) is not MISSING}
+    names = [*_slots(kind), *getattr(holder, "__dict__", ())]
+    return {key: value for key in names if (value := entry(holder, key)) is not MISSING}
+
+
+def put_in_order(table: dict[Any, Any], keys: Iterable[Any]) -> None:
+    """Move each of the keys to the end of a dict in turn."""
+    for key in keys:
+        if isinstance(table, OrderedDict):
+            OrderedDict.move_to_end(table, key)
+        else:
+            dict.__setitem__(table, key, dict.pop(table, key))
 
 
 def entry(holder: Any, key: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import nn
 
 from partitioner.core.profile import Mode
 from partitioner.tracing.attempt import Subject
+from partitioner.tracing.layers import minds_its_mode
 from partitioner.tracing.losses import as_loss
 from partitioner.tracing.modes import switch
 from partitioner.tracing.program import Program
@@ -27,13 +28,17 @@ def move_modules(work: Workload, device: torch.device) -> None:
 
 
 def enter_mode(work: Workload, mode: Mode, sandbox: Sandbox) -> str | None:
-    """Like `switch`, but a model that already trains keeps the layers that are in eval mode."""
+    """Like `switch`, but a model that is in that mode already keeps the layers that are not.
+
+    Those are frozen batch norms in training, and Monte Carlo dropout in inference.
+    """
     training = mode == "training"
-    trains_already = training and work.model.training
-    frozen = [module for module in work.model.modules() if trains_already and not module.training]
+    is_in_mode = work.model.training == training
+    others = [m for m in work.model.modules() if is_in_mode and m.training != training]
     changed = switch(work.model, sandbox, training=training)
-    for module in frozen:
-        module.training = False
+    # A layer that was added after `eval()` is in train mode, which most never look at.
+    for module in (m for m in others if training or minds_its_mode(m)):
+        module.training = not training
     return changed
 
 
