@@ -8,7 +8,8 @@ chance, three further signs are counted:
 - Its name is `total`, `sum` or blank.
 - It is the first or last row, and the sum is of many different times.
 
-With two signs it is a total, with none it is a layer, and with one the user is asked.
+With two signs it is a total, with none it is a layer, and with one the user is asked. So is the
+user about a first or last row that is, to the last digit, the sum of three different times.
 """
 
 import math
@@ -21,6 +22,7 @@ from partitioner.importers.columns import SIZES, TIMES
 
 # A spreadsheet adds exact figures and saves rounded ones.
 _ROUNDING = 0.02
+_SEVERAL_TIMES = 3
 _MANY_TIMES = 4
 _SUM_NAME = re.compile(r"(sum|\u03c3|∑)?:?")
 _NEVER_A_LAYER = re.compile(r"((grand|sub)[- ]?)?totals?:?|average:?")
@@ -103,7 +105,9 @@ def _signs(row: Row, sums: _Sums, at_edge: bool) -> int:
         # Two neighbours often take the same time.
         if not named and sums.forward_times.total() < 2:
             return 0
-        return [sums.match(row, SIZES), named, many and at_edge].count(True)
+        signs = [sums.match(row, SIZES), named, many and at_edge].count(True)
+        is_exact = math.isclose(row.figures["forward"], sums.figures["forward"], rel_tol=1e-6)
+        return max(signs, is_exact and at_edge and len(sums.forward_times) >= _SEVERAL_TIMES)
     is_average = many and at_edge and sums.match(row, TIMES + SIZES, sums.rows)
     is_stale_total = named and sums.rows > 2 and sums.match(row, SIZES)
     return 1 if is_average or is_stale_total else 0

@@ -1,7 +1,9 @@
 """Making sure that a client and a server mean the same model."""
 
+import itertools
 import math
 import platform
+import re
 import zlib
 from collections.abc import Collection
 from typing import Any, NoReturn
@@ -19,6 +21,7 @@ from partitioner.tracing.cutting import check_stages
 from partitioner.tracing.layers import packed_weights
 from partitioner.tracing.optimizers import group_settings, make_optimizer
 
+_DECIMAL = re.compile(r"\d+\.\d+")
 _PARTS, _ROUNDING = 4, 1e-5
 
 
@@ -96,8 +99,16 @@ def check_graph(client: Blueprint, graph: Graph, settings: list[dict[str, str]])
     check_stages(graph, client.stages, ["device", "server", "device"])
     for node in client.stages[1]:
         for key, value in settings[node].items():
-            if (theirs := client.settings[node].get(key, value)) != value:
+            if not _nearly_equal(theirs := client.settings[node].get(key, value), value):
                 refuse(f"the {key} of {graph.nodes[node].name}", theirs, value)
+
+
+def _nearly_equal(one: str, other: str) -> bool:
+    """A rate that was worked out with torch can differ in its last bits on another processor."""
+    if one == other or _DECIMAL.sub("", one) != _DECIMAL.sub("", other):
+        return one == other
+    pairs = itertools.zip_longest(_DECIMAL.findall(one), _DECIMAL.findall(other), fillvalue="nan")
+    return all(math.isclose(float(a), float(b), rel_tol=1e-6) for a, b in pairs)
 
 
 def _without_sizes(graph: Graph) -> Graph:

@@ -17,12 +17,15 @@ from partitioner.runtime.connection import Connection, Forgotten, NoAnswer
 from partitioner.runtime.division import Division, Named, backward, divide, gradients
 from partitioner.runtime.head_optimizer import HeadOptimizer
 from partitioner.runtime.interrupts import HeldInterrupts
+from partitioner.runtime.logs import move_in
 from partitioner.runtime.plans import check_plan
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.runtime.values import Reader
 from partitioner.tracing.cutting import Cut
 from partitioner.tracing.modes import overrides_train
+from partitioner.tracing.premises import present_autocast
 from partitioner.tracing.route import Call, Route
 from partitioner.tracing.router import Router
 from partitioner.tracing.stages import Tensors
@@ -139,6 +142,9 @@ class Client:
             return None
         saved = None
         try:
+            # Whoever has taken the trained weights may want to save the optimizer too.
+            if self._optimizer and 0 < self._steps == self._fetched_steps:
+                self._optimizer.fetch(self._tail)
             saved = self._tail.close(self._fetched_steps)
         except (NoAnswer, Forgotten) as error:
             if self._keep and self._steps > self._fetched_steps:
@@ -167,6 +173,11 @@ class Client:
 
     def _begin(self, mode: Mode) -> None:
         """Bring both sides to what the user has made of the model."""
+        if present_autocast() and self._first[mode].remote.nodes:
+            raise PartitionerError(
+                "An autocast around a call would not reach the server. Put it inside the model's "
+                "forward, on both sides."
+            )
         self._tail.check_changes(training=mode == "training")
         self.set_mode(mode)
         self._tail.send_changes()
@@ -233,6 +244,12 @@ class Client:
         if header.stepped:
             self._tail.stepped()
         self._tail.take_state(header.state)
+        if header.logs:
+            move_in(
+                division.logs,
+                header.logs,
+                Reader(torch.tensor, self._traced.vocabulary, self._traced.device),
+            )
         if header.other_path:
             raise OtherPath(*header.other_path)
         return header, returned
@@ -242,7 +259,9 @@ class Client:
         if not division.remote.nodes:
             return {}
         shapes = [tuple(call.shapes[slot]) for slot in division.remote.shapes]
-        request = self._request(division, shapes=shapes, tentative=call.tentative, **fields)
+        request = self._request(
+            division, shapes=shapes, tentative=call.tentative, logs=list(division.logs), **fields
+        )
         sent = {name: made[slot] for name, slot in division.up.items()}
         header, returned = yield from self._ask(division, request, sent)
         call.shapes.update(zip(division.shapes_down, header.shapes, strict=True))

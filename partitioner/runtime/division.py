@@ -12,6 +12,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
 from partitioner.runtime.agreement import named_state
+from partitioner.runtime.logs import logs_of
 from partitioner.runtime.protocol import Blueprint, Updates, with_tuples
 from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.tracing.cutting import Cut, same_cut, stages_at
@@ -75,7 +76,8 @@ class Division(Route):
         self.constants = [source for source in sources if isinstance(source, torch.Tensor)]
         own = set(self.remote_steps)
         self.residents = [r for r in recording.residents if not own.isdisjoint(r.steps)]
-        kept = [resident for resident in self.residents if resident.place.root in (MODEL, LOSS)]
+        self.logs = logs_of(self.residents)
+        kept = [r for r in self.residents if r.place.root in (MODEL, LOSS) and not r.is_generator]
         self.read_state = [resident.place for resident in kept if resident.is_read]
         self.write_only_state = [resident.place for resident in kept if not resident.is_read]
         # The statistics of torch's own layers are treated as weights are, and come with a fetch.

@@ -11,7 +11,13 @@ from partitioner.runtime.interrupts import HeldInterrupts
 from partitioner.runtime.protocol import Fetch, Load, Updates
 from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.optimizers import OptimizerWatch, group_settings, make_optimizer, put_state
+from partitioner.tracing.optimizers import (
+    OptimizerWatch,
+    group_settings,
+    make_optimizer,
+    put_state,
+    refuse_coupling,
+)
 from partitioner.wire.codec import encode, in_parts
 
 
@@ -24,6 +30,8 @@ class HeadOptimizer:
         self._given = traced.work.optimizer
         here = division.state(self._model, division.head, division.last)
         self._own = make_optimizer(self._given, here)
+        if self._own and division.remote.nodes:
+            refuse_coupling(self._own)
         self._elsewhere = set(self._model.parameters()).difference(here)
         self.updates = traced.updates()
         self._groups = self._read_groups()

@@ -7,6 +7,7 @@ the client last had None. Before each call, what the user has changed is sent, o
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.runtime import values
 from partitioner.runtime.changes import ModelWatch, refuse_change
 from partitioner.runtime.division import Division, Named
-from partitioner.runtime.protocol import Entry
+from partitioner.runtime.protocol import Address, Entry
 from partitioner.runtime.reliance import is_shared, layer_looks, state_looks
 from partitioner.runtime.stand_ins import TensorOnServer, ValueOnServer, real
 from partitioner.runtime.values import Reader, Tree, Unsendable, Vocabulary, Writer
@@ -79,14 +80,13 @@ class Mirror:
         self.model.watch_state([tensor for _, tensor, _ in here])
         self._here = here
 
-    def opening_entries(self) -> tuple[list[Entry], Named]:
+    def opening_entries(self, asked_for: list[Address]) -> tuple[list[Entry], Named]:
         """What a new session starts from: the client's own state, and what it has changed."""
         tensors: Named = {}
         entries = []
+        asked = (values.place_at(address, self._roots) for address in asked_for)
         read = (place for division in self._divisions for place in division.read_state)
-        for place in dict.fromkeys((*read, *self._ever_sent)):
-            if isinstance(place.holder(self._roots), places.GENERATORS):
-                continue
+        for place in dict.fromkeys((*read, *asked, *self._ever_sent)):
             try:
                 entries.append(self._entry(place, tensors))
             except Unsendable:
@@ -104,6 +104,7 @@ class Mirror:
             try:
                 self._check_reaches_the_copy(place)
                 entries.append(self._entry(place, tensors))
+                self._ever_sent[place] = None
             except Unsendable as error:
                 # An attribute that the model did not have, and did not ask for, changes nothing.
                 if change.old is not MISSING or not self._is_unasked(place):
@@ -136,9 +137,8 @@ class Mirror:
 
         return Entry(values.address_of(place), Writer(tree_of).tree(place.get(self._roots)))
 
-    def sent(self, entries: list[Entry]) -> None:
+    def sent(self) -> None:
         """The server has taken the changes."""
-        self._ever_sent.update(dict.fromkeys(Place(*entry.address) for entry in entries))
         self._here = []
         self._unsent.clear()
         self.follow(self._divisions)
@@ -183,7 +183,9 @@ class Mirror:
             self.give_up()
         if not away or fetch is None:
             return
-        fetched = fetch(list(away))
+        # A tensor made in inference mode would not count the writes to it.
+        with torch.inference_mode(False):
+            fetched = fetch(list(away))
         for number, stand_in in away.items():
             stand_in.real_tensor = fetched.get(str(number))
         self._away.clear()
@@ -199,7 +201,7 @@ class Mirror:
         self._unsent.update((change.place for change in self._state.changes()), self._written())
         for place in list(self._before):
             if self._holds_stand_ins(place):
-                place.put(self._roots, replacement(place, place.get(self._roots)))
+                _put_in_place(place, self._roots, replacement(place, place.get(self._roots)))
             if not self._holds_stand_ins(place):
                 del self._before[place]
         self._settle_state()
@@ -207,3 +209,13 @@ class Mirror:
     def _holds_stand_ins(self, place: Place) -> bool:
         held = places.walk(place, place.get(self._roots))
         return any(isinstance(part, TensorOnServer | ValueOnServer) for _, part in held)
+
+
+def _put_in_place(place: Place, roots: Roots, value: Any) -> None:
+    """A stand-in may be fetching from within a loop over its deque, which must not be refilled."""
+    holder = place.holder(roots)
+    if isinstance(holder, deque) and len(holder) == len(value):
+        for index, item in enumerate(value):
+            holder[index] = item
+    else:
+        place.put(roots, value)

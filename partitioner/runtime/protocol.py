@@ -71,9 +71,12 @@ class Open(msgspec.Struct):
 
 
 class Opened(msgspec.Struct):
+    """`state` are the places at which the tail is to start from the client's values."""
+
     max_message_bytes: int
     platform: str
     machine: Machine
+    state: list[Address]
 
 
 class Put(msgspec.Struct):
@@ -130,6 +133,8 @@ class Run(msgspec.Struct):
     backward: bool = False
     tentative: bool = False
     undo: bool = False
+    # The names of the client's own lists that the stage appends to.
+    logs: list[str] = []
     lr: float | None = None
     updates: Updates = {}
 
@@ -145,6 +150,7 @@ class Ran(msgspec.Struct):
     shapes: Shapes = []
     stepped: bool = False
     state: list[Entry] = []
+    logs: dict[str, list[Any]] = {}
     other_path: tuple[str, dict[str, Any]] | None = None
 
 

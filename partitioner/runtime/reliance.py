@@ -52,7 +52,7 @@ def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
             whole.ignored.update(TORCHS_OWN)
             looks.append(Look.at(place.child("_buffers"), module._buffers))
             for key, value in whole.entries.items():
-                if key not in TORCHS_OWN and type(value) in (dict, *places.SEQUENCES):
+                if key not in TORCHS_OWN and isinstance(value, (dict, *places.SEQUENCES)):
                     looks += looks_within(place.child(key), value)
     for division in divisions:
         for step in division.remote_steps:
@@ -86,6 +86,11 @@ def is_shared(division: Division, step: Step) -> bool:
 def check_state_is_the_clients(division: Division) -> None:
     """Raise if the server would keep state outside the client's own copy of the model."""
     for resident in division.residents:
+        if adding := [step for step in resident.steps if step.adds_hooks]:
+            raise PartitionerError(
+                f"{adding[0].name} adds hooks as it runs, and notes that it has. Call the model "
+                "once on the example, on both sides, before serving and connecting."
+            )
         is_global = isinstance(resident.place.root, Outside)
         shared = [step for step in resident.steps if is_global or is_shared(division, step)]
         if shared and not resident.is_harmless:

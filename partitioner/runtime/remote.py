@@ -20,6 +20,7 @@ from partitioner.runtime.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut
 from partitioner.tracing.inputs import Signature
+from partitioner.tracing.layers import unwrap
 from partitioner.tracing.sandbox import collector_paused
 from partitioner.tracing.templates import tensors_in
 from partitioner.workloads.stepping import move_modules
@@ -46,6 +47,23 @@ class RemoteModel(nn.Module):
         for registry in ("_parameters", "_buffers", "_modules"):
             vars(self)[registry] = vars(client.model)[registry]
 
+    def __getattr__(self, name: str) -> Any:
+        """Its attributes are the model's, as its layers are."""
+        if self._is_the_models(name):
+            return getattr(unwrap(self._client.model), name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_models(name):
+            setattr(unwrap(self._client.model), name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_models(self, name: str) -> bool:
+        client = vars(self).get("_client")
+        is_own = name in vars(self) or name.startswith("_")
+        return client is not None and not is_own and name in vars(unwrap(client.model))
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output in eval mode, with no gradient."""
         if self.training:
@@ -70,7 +88,7 @@ class RemoteModel(nn.Module):
         if self._model_takes_labels and labels is not None:
             kwargs[LABELS] = labels
             labels = labels if self._loss_takes_labels else None
-        return self._client.step(args, kwargs, labels, lr)
+        return self._client.step(args, kwargs, labels, None if lr is None else float(lr))
 
     def fetch(self) -> dict[str, Any]:
         """Copy this client's tail from the server into the model, and give its `state_dict`."""

@@ -138,12 +138,20 @@ class _StandIns:
         self._example = _leaves(work, work.args, work.kwargs, work.labels)
         self._device = traced.device
         self._sent = sent
+        self._made: dict[str, torch.Tensor] = {}
         self._room_bytes = room_bytes
 
     def make(self, tree: Tree) -> torch.Tensor:
         if tree[0] == "tensor":
             return self._sent[tree[1]].clone()
-        _, name, shape, dtype_name, needs_gradient = tree
+        # One tensor that is passed twice has one name.
+        if not tree[1] or tree[1] not in self._made:
+            self._made[tree[1]] = self._like(*tree[1:])
+        return self._made[tree[1]]
+
+    def _like(
+        self, name: str, shape: list[int], dtype_name: str, needs_gradient: bool
+    ) -> torch.Tensor:
         dtype = values.dtype_named(dtype_name)
         self._room_bytes -= math.prod(max(1, length) for length in shape) * dtype.itemsize
         if self._room_bytes < 0:

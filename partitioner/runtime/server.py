@@ -39,6 +39,7 @@ from partitioner.runtime.protocol import (
 from partitioner.runtime.seats import Seats
 from partitioner.runtime.session import Session
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.runtime.values import address_of
 from partitioner.runtime.worker import Worker
 from partitioner.tracing.sandbox import collector_paused
 from partitioner.wire import transport
@@ -164,22 +165,34 @@ class Server:
             self._seats.add(
                 request.session, Session(self._traced, request, self._max_message_bytes)
             )
-        return encode(Opened(self._max_message_bytes, self._weights.platform, self._machine), {})
+        state = self._seats.session(request.session).state_to_start_from(request.weights)
+        addresses = [address_of(place) for place in state]
+        platform = self._weights.platform
+        return encode(Opened(self._max_message_bytes, platform, self._machine, addresses), {})
 
     def _check_agreement(self, request: Open) -> None:
         used: set[int] = set()
+        kept: set[int] = set()
         for blueprint in request.blueprints:
             if (mode := blueprint.mode) in self._cannot:
                 raise PartitionerError(f"It cannot run {mode}. {self._cannot[mode]}")
             traced = self._traced.in_mode(mode)
             agreement.check_graph(blueprint, traced.program.graph, traced.settings)
-            used.update(id(t) for node in blueprint.stages[1] for t in traced.program.state(node))
+            program = traced.program
+            used.update(id(t) for node in blueprint.stages[1] for t in program.state(node))
+            # What the tail changes itself is state, and starts from the client's.
+            kept.update(
+                id(program.values[slot].tensor) for slot in program.recording.changed_buffers
+            )
+            kept.update(id(r.place.get(self._traced.roots)) for r in program.recording.residents)
             if mode == "training":
                 agreement.check_training(request, self._updates)
                 optimizer_state.check_same(request.optimizer_state, self._traced.state_checksums())
         named = agreement.named_tensors(self._traced.work.model).items()
         agreement.check_weights(
-            request.weights, self._weights, {k for k, t in named if id(t) in used}
+            request.weights,
+            self._weights,
+            {k for k, t in named if id(t) in used and id(t) not in kept},
         )
 
     def _put(self, message: memoryview) -> Message:

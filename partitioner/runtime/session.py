@@ -26,6 +26,7 @@ from partitioner.runtime.division import (
     tune,
     update,
 )
+from partitioner.runtime.logs import moving_out
 from partitioner.runtime.protocol import (
     Fetch,
     Fetched,
@@ -37,12 +38,14 @@ from partitioner.runtime.protocol import (
     Sample,
     Sampled,
     Trace,
+    Weights,
 )
 from partitioner.runtime.residence import Residence
 from partitioner.runtime.retracing import trace_call
 from partitioner.runtime.traced import TracedWorkload, roots_of
+from partitioner.runtime.values import has_address
 from partitioner.tracing.optimizers import OptimizerWatch, make_optimizer, put_state, retarget
-from partitioner.tracing.places import rebuild
+from partitioner.tracing.places import Place, rebuild
 from partitioner.tracing.router import MOST_LATER_ROUTES
 from partitioner.tracing.stages import Tensors
 from partitioner.tracing.templates import OtherPath, Scope
@@ -106,6 +109,17 @@ class Session:
             if isinstance(loss, torch.nn.Module)
             else copy.deepcopy(loss, copies)
         )
+
+    def state_to_start_from(self, client: Weights) -> list[Place]:
+        """The state that the tail reads, and buffers of its state in which the client differs."""
+        own, divisions = self._traced.weights.extra, self._divisions.values()
+        differing = {key for key, mark in client.extra.items() if own.get(key, mark) != mark}
+        return [
+            place
+            for division in divisions
+            for place in division.server_state
+            if has_address(place) and (place in division.read_state or place.name in differing)
+        ]
 
     def put(self, request: Put, tensors: Named) -> None:
         """Take on settings and state that the client has changed."""
@@ -195,10 +209,12 @@ class Session:
         inputs = division.leaves(tensors, division.up)
         protect = [slot for slot in division.remote.overwritten if inputs[slot].requires_grad]
         self._undo = Undo(division.remote, self._model, self._roots) if request.tentative else None
+        logs = {name: log for name, log in division.logs.items() if name in request.logs}
         try:
-            outputs = division.remote.run(
-                self._model, inputs, shapes, protect=protect, roots=self._roots
-            )
+            with moving_out(logs) as appended:
+                outputs = division.remote.run(
+                    self._model, inputs, shapes, protect=protect, roots=self._roots
+                )
         except OtherPath as failure:
             header = self._take_back()
             header.other_path = (str(failure), failure.found)
@@ -209,7 +225,7 @@ class Session:
             cause = f"The call failed: {first_line(error)} {division.unlike_the_example(tensors)}"
             raise PartitionerError(cause.strip()) from None
         reply = {name: outputs[slot] for name, slot in division.down.items()}
-        header = Ran(0.0, [tuple(shapes[slot]) for slot in division.shapes_down])
+        header = Ran(0.0, [tuple(shapes[slot]) for slot in division.shapes_down], logs=appended)
         if division.loss_is_remote:
             assert division.loss_slot is not None
             loss = outputs[division.loss_slot]

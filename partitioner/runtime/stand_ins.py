@@ -45,6 +45,12 @@ class TensorOnServer(torch.Tensor):
             return args[0].data
         return function(*args, **kwargs)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(real(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return real(self).__reduce_ex__(protocol)
+
 
 def real(leaf: Any) -> Any:
     """The tensor that a `TensorOnServer` stands for. Anything else is itself."""

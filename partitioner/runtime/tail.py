@@ -111,7 +111,7 @@ class RemoteTail:
             entries, tensors = self._mirror.changed_entries()
             if entries:
                 self.send("Put", self.pack(Put(self.key, entries), tensors))
-                self._mirror.sent(entries)
+                self._mirror.sent()
 
     def take_state(self, entries: list[Entry]) -> None:
         """Give the model what the tail has changed."""
@@ -138,6 +138,11 @@ class RemoteTail:
             return Division(traced, all_on_the_device(traced), number)
         homes = self._homes(self._first.get("training", first))
         stages = same_cut(traced.program, first.program, first.stages, at, homes, trains=trains)
+        if (
+            traced.program.recording.stays_whole_because
+            and not first.program.recording.stays_whole_because
+        ):
+            stages = None
         if stages is None and not (trains and mode == "inference"):
             raise no_such_cut(traced.program.graph, "Serve and connect again")
         return Division(traced, stages or all_on_the_device(traced), number)
@@ -256,7 +261,7 @@ class RemoteTail:
         if not self._mirror:
             return
         try:
-            entries, tensors = self._mirror.opening_entries()
+            entries, tensors = self._mirror.opening_entries(self.opened.state)
             if entries:
                 self._send("Put", self.pack(Put(self.key, entries), tensors))
             for division in self._first.values():

@@ -87,14 +87,15 @@ class TracedWorkload:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        """The texts, classes and other objects in the example, and in the state that it leaves."""
+        """The texts, classes and other objects in the example, its output and its state."""
         known = [self.work.args, self.work.kwargs, self.work.labels]
         for traced in self._modes.values():
             if isinstance(traced, TracedMode):
                 recording = traced.program.recording
                 known += recording.state_values.values()
                 known += [place.get(self.roots) for place in recording.state]
-                stored = (hole for effect in recording.effects for hole in holes(effect.value))
+                ends = (recording.output, *(effect.value for effect in recording.effects))
+                stored = (hole for end in ends for hole in holes(end))
                 known += [part for hole in stored for part in hole.parts()]
                 known += [effect.value for effect in recording.effects]
         return vocabulary_of(*known)

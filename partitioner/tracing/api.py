@@ -11,7 +11,14 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph
 from partitioner.core.plan import Plan
 from partitioner.tracing.attempt import Subject
-from partitioner.tracing.cutting import Cut, Homes, no_such_cut, same_cut, stages_at
+from partitioner.tracing.cutting import (
+    Cut,
+    Homes,
+    no_such_cut,
+    private_results,
+    same_cut,
+    stages_at,
+)
 from partitioner.tracing.halves import Half, make_halves, paths_used, take_on
 from partitioner.tracing.inputs import as_arguments
 from partitioner.tracing.layers import unwrap
@@ -71,15 +78,19 @@ def split(model: nn.Module, args: Any = (), kwargs: Any = None, *, at: Cut) -> t
 
 def split_programs(programs: list[Program], stages: list[list[int]], at: Cut) -> tuple[Half, ...]:
     """Halves for the cut `stages` of the first program, which also run the others that have it."""
-    model, routes = programs[0].recording.model, [Route(programs[0], stages)]
+    model, routes = programs[0].recording.model, [_route(programs[0], stages, 0, at)]
     for other in programs[1:]:
         if found := same_cut(other, programs[0], stages, at):
             with suppress(PartitionerError):
-                routes.append(Route(other, found, len(routes)))
+                routes.append(_route(other, found, len(routes), at))
     router = Router(routes, {MODEL: unwrap(model)}, None)
     relay = Relay(router)
     router.retrace = _Retracer(relay, at)
     return make_halves(model, relay)
+
+
+def _route(program: Program, stages: list[list[int]], number: int, at: Cut) -> Route:
+    return Route(program, stages, number, private_results(program, stages, at))
 
 
 def _programs_to_expect(model: nn.Module, args: Any, kwargs: Any) -> list[Program]:
@@ -122,7 +133,7 @@ class _Retracer:
                 leg.twin.impose(leg.half)
             program = trace_program(model, *detour.call[:2], no_grad=no_grad, detour=detour)
         stages = same_cut(program, first.program, first.stages, self._at, homes)
-        route = stages and Route(program, stages, number)
+        route = stages and _route(program, stages, number, self._at)
         if not route or any(
             () in paths_used(route, leg.position) and leg.owner is leg.half for leg in legs
         ):

@@ -13,8 +13,16 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import LABELS
 from partitioner.tracing import places
 from partitioner.tracing.attributes import AttributeWatch
+from partitioner.tracing.bytecode import mentions
 from partitioner.tracing.effects import Aftermath
-from partitioner.tracing.inputs import Pattern, Signature, as_tensor, batch_size_of, leaves_by_name
+from partitioner.tracing.inputs import (
+    Pattern,
+    Signature,
+    aliases_among,
+    as_tensor,
+    batch_size_of,
+    leaves_by_name,
+)
 from partitioner.tracing.interception import Interception
 from partitioner.tracing.journal import Journal
 from partitioner.tracing.layers import unwrap
@@ -57,6 +65,7 @@ class Attempt:
     reading: Reading = field(default_factory=Reading)
     hashable_sizes: bool = False
     compiling: bool = False
+    keeps_aliases: bool = False
     constants: tuple[torch.Tensor, ...] = ()
     state: StatePlaces = field(default_factory=dict)
     state_values: Mapping[Place, Any] = field(default_factory=dict)
@@ -99,7 +108,15 @@ class _Run:
             until=subject.until,
         )
         self._signature = Signature.of(subject.model)
-        self._args, kwargs = rebuild((subject.args, subject.kwargs), _fresh)
+        copies: dict[int, Any] = {}
+
+        def fresh(leaf: Any) -> Any:
+            # One tensor that is passed twice is two inputs, unless the model asks whether it is.
+            return (
+                copies.setdefault(id(leaf), _fresh(leaf)) if attempt.keeps_aliases else _fresh(leaf)
+            )
+
+        self._args, kwargs = rebuild((subject.args, subject.kwargs), fresh)
         self._kwargs: dict[str, Any] = kwargs
         self._roots: dict[str, Any] = {
             MODEL: unwrap(subject.model),
@@ -119,6 +136,9 @@ class _Run:
         for place in self._attempt.state:
             if place.root == ARGUMENTS and type(number := place.get(self._roots)) in (int, float):
                 place.put(self._roots, self._carried(number))
+        self._args, self._kwargs = self._signature.replaced(
+            self._args, self._kwargs, self._roots[ARGUMENTS]
+        )
 
     def _carried(self, leaf: Any) -> Any:
         if type(leaf) not in (int, float) or not self._attempt.reading.symbolic:
@@ -163,6 +183,7 @@ class _Run:
         if subject.loss and subject.loss.labels is not None and complete:
             inputs |= labels.match({LABELS: subject.loss.labels})
         aftermath.finish()
+        compares_identity = any(mentions(code).compares_identity for code in set(journal.code))
         recording = Recording(
             model=subject.model,
             values=journal.values,
@@ -182,6 +203,10 @@ class _Run:
             inputs={slot: _as_input(tensor) for slot, tensor in inputs.items()},
             modes=dict(journal.modes),
             premises=aftermath.premises,
+            facts=journal.facts,
+            aliases=aliases_among(inputs[s] for s in arguments.slots.values())
+            if compares_identity
+            else None,
             dtype_doubt=next(iter(journal.doubts), None),
             asks_about_gradients=journal.asked_about_gradients,
             pretends_no_grad=journal.pretends_no_grad,
@@ -191,6 +216,7 @@ class _Run:
             residents=aftermath.residents,
             settings=aftermath.settings,
             changed_buffers=aftermath.changed_buffers,
+            generators=list(journal.generators.values()),
             unrepeatable_because=aftermath.unrepeatable_because,
         )
         return Outcome(recording, journal, journal.sandbox, aftermath.state, unsettled)

@@ -2,7 +2,8 @@
 
 import functools
 import random
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from partitioner.tracing.bytecode import Use, mentions, use_of_attribute
 from partitioner.tracing.journal import Call, Journal
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables
 from partitioner.tracing.looks import Look
-from partitioner.tracing.origins import caller, is_models_file
+from partitioner.tracing.origins import caller, is_models_file, source_line
 from partitioner.tracing.places import ALL, ARGUMENTS, MISSING, Outside, Place, Roots
 from partitioner.tracing.reach import Reach
 from partitioner.tracing.state import Touch
 
 LATE_SWITCH = "it changes a mode that it has used, for its next call"
+_ADDING_HOOKS = {
+    n for n in dir(nn.Module) if re.fullmatch("register_.*(forward|backward).*hook", n)
+}
 _NOT_THE_MODELS = (TORCHS_OWN | set(dir(nn.Module))) - {"forward", "training"}
 
 
@@ -33,7 +37,7 @@ class AttributeWatch:
     def __init__(self, journal: Journal, roots: Roots, state: Collection[Place]) -> None:
         self._journal = journal
         self._arguments = roots[ARGUMENTS]
-        self.reach = Reach(journal.names.paths, journal.sandbox.restore_later)
+        self.reach = Reach(journal.names.paths, journal.sandbox)
         # A model that seeds and draws could otherwise end on the state that its last call left.
         random.random(), np.random.random()
         self._random_state = _random_state()
@@ -43,34 +47,52 @@ class AttributeWatch:
         self._written: set[tuple[int, Any]] = set()
         # For each open call: its touches, and looks at all that its module has.
         self._touches: dict[Call, dict[Any, Touch]] = {}
+        self._open_touches: dict[int, list[tuple[Call, Touch]]] = {}
         self._whole_looks: dict[Call, list[Look]] = {}
         # What to do when the model itself is about to return.
         self.on_return: Callable[[], None] = lambda: None
 
-    def module_begins(self, module: nn.Module) -> None:
-        """The innermost call is of this module."""
+    def module_begins(self, module: nn.Module, arguments: Iterable[Any]) -> None:
+        """The innermost call is of this module, with these arguments."""
         place = self._journal.names.place(module)
         buffers = Look.at(place.child("_buffers"), module._buffers)
         self._whole_looks[self._journal.calls[-1]] = [Look.at(place, module), buffers]
         for table in hook_tables(module):
             for hook in table.values():
                 self.code_begins(Place(Outside(hook, "a hook")), hook)
+        # Its classes have the `forward` that `super()` leads to.
+        self.reach.words.add("forward")
+        self.code_begins(place, type(module))
+        if self.reach.is_indirect:
+            named = sorted(self.reach.words & vars(module).keys() - TORCHS_OWN)
+            self._touch((id(module), "by name"), place, module, tuple(named))
         for name, value in self._arguments.items() if len(self._journal.calls) == 1 else ():
             self.code_begins(Place(ARGUMENTS, (name,)), value)
+        for value in arguments:
+            if (known := self.reach.first.get(id(value))) and known.place.root != ARGUMENTS:
+                self.code_begins(known.place, value)
 
     def code_begins(self, place: Place, value: Any, use: Use = Use.READS) -> None:
         """The running code has `value` at hand for that `use`, and so all that it leads to."""
         reached, code = self.reach.of(place, value)
         # Steps that draw from one of torch's generators hold it, and so advance it themselves.
-        for found in (r for r in reached if not isinstance(r.holder, torch.Generator)):
-            own = use if found.holder is value else found.use
-            key = (id(found.holder), found.keys, own)
-            self._touch(key, found.place, found.holder, found.keys, use=own)
+        for found in reached:
+            if isinstance(found.holder, torch.Generator):
+                self._journal.generators[id(found.holder)] = found.holder
+                continue
+            own = use if found.holder is value and use is not Use.READS else found.use
+            key = (id(found.holder), found.keys, own, len(found.unnamed))
+            touch = self._touch(key, found.place, found.holder, found.keys, use=own)
+            touch.look.ignored.update(found.unnamed)
         self._journal.code += code
 
     def read(self, module: nn.Module, name: str) -> None:
         """The running code is about to read an attribute."""
         if name in _NOT_THE_MODELS:
+            if name in _ADDING_HOOKS:
+                call = self._journal.calls[-1]
+                call.has_effects = call.adds_hooks = True
+                self._journal.keep_whole("it adds a hook as it runs")
             return
         journal, attributes = self._journal, vars(module)
         if name == "training":
@@ -94,9 +116,16 @@ class AttributeWatch:
             self.code_begins(place.child(name), value, use)
             return
         touch = self._touch((id(holder), name), place, holder, (name,))
+        is_from_outside = journal.calls[-1].label != journal.names.labels[id(module)]
+        if is_from_outside and holder is module and name in _stored_by_forward(module):
+            # The module may set it in a later call, though it has not in this one.
+            self._note_change(touch, name, f"it reads {place.child(name).name}, which changes")
         if type(value) in places.PLAIN or is_new:
             return
         if value is MISSING:
+            self._touch(
+                (id(module._buffers), name), place.child("_buffers"), module._buffers, (name,)
+            )
             self._read_from_class(type(module), name)
             return
         self.code_begins(place.child(name), value)
@@ -157,12 +186,33 @@ class AttributeWatch:
             look = Look.at(place, holder, keys)
             own[key] = Touch(look, blind=blind, use=use)
             self._journal.touches.append(own[key])
+            self._notice_changes_by_callers(holder)
+            self._open_touches.setdefault(id(holder), []).append((call, own[key]))
             if use is Use.APPENDS:
                 self.reach.look(place, holder)
-            elif not look.complete and not isinstance(place.root, str):
+            elif not look.complete and not isinstance(place.root, str) and use is not Use.OBSERVES:
                 self._journal.sandbox.restore_later(look)
             call.shares_state |= self._is_state(holder, keys)
         return own[key]
+
+    def _notice_changes_by_callers(self, holder: Any) -> None:
+        """A caller may have set a flag for this call, which it takes back before it returns."""
+        open_calls = self._touches
+        still_open = [
+            pair for pair in self._open_touches.get(id(holder), ()) if pair[0] in open_calls
+        ]
+        self._open_touches[id(holder)] = still_open
+        for call, touch in still_open:
+            if call is not self._journal.calls[-1]:
+                self._notice_changes(call, touch)
+
+    def _notice_changes(self, call: Call, touch: Touch) -> None:
+        for key in touch.look.changed_keys():
+            if touch.use is Use.OBSERVES:
+                touch.moved.add(key)
+            else:
+                reason = f"it changes {touch.look.place.child(key).name} as it runs"
+                self._note_change(touch, key, reason, call)
 
     def _is_state(self, holder: Any, keys: Collection[Any] | None) -> bool:
         if id(holder) in self._within_state:
@@ -171,15 +221,15 @@ class AttributeWatch:
             return id(holder) in self._state_holders
         return any((id(holder), key) in self._state for key in keys)
 
-    def _note_change(self, touch: Touch, key: Any, reason: str) -> None:
+    def _note_change(self, touch: Touch, key: Any, reason: str, call: Call | None = None) -> None:
         journal, holder = self._journal, touch.look.holder
-        call = journal.calls[-1]
+        call = call or journal.calls[-1]
         touch.changed.add(key)
         call.has_effects = True
         is_state = self._is_state(holder, [key])
         call.shares_state |= is_state
         if isinstance(holder, places.SEALED) or (call.label and not is_state):
-            journal.keep_whole(reason)
+            journal.mark(call, f"{reason} ({source_line()})")
 
     def notice_random_draws(self) -> None:
         """Blame the innermost call for any since the last look."""
@@ -201,9 +251,7 @@ class AttributeWatch:
                     touch = self._touch((id(look.holder), key), look.place, look.holder, (key,))
                     touch.look.entries = old
         for touch in self._touches.pop(call, {}).values():
-            for key in touch.look.changed_keys():
-                name = touch.look.place.child(key).name
-                self._note_change(touch, key, f"it changes {name} as it runs")
+            self._notice_changes(call, touch)
         if call is journal.calls[0]:
             if any(journal.forced_modes.get(path, mode) != mode for path, mode in journal.modes):
                 journal.mark(call, LATE_SWITCH)
@@ -215,6 +263,15 @@ def _defining_class(kind: type, name: str) -> type | None:
     """The class that has the attribute, unless that is one of torch's."""
     base = next((base for base in kind.__mro__ if name in vars(base)), None)
     return None if base is None or base.__module__.startswith("torch.") else base
+
+
+def _stored_by_forward(module: nn.Module) -> frozenset[str]:
+    code = getattr(type(module).forward, "__code__", None)
+    return (
+        mentions(code).stored_attributes
+        if code and is_models_file(code.co_filename)
+        else frozenset()
+    )
 
 
 def _stored_by_caller() -> frozenset[str]:

@@ -47,6 +47,7 @@ def boundaries(route: Route) -> list[Boundary]:
     program = route.program
     graph, found = program.graph, []
     at_the_end = {*program.output_slots, *program.stored_slots, *route.copied_back}
+    at_the_end.difference_update(route.withheld)
     ends = [tensor for tensor in program.results if program.slots[tensor] in at_the_end]
     head: set[int] = set()
     for k, nodes in enumerate(route.stages[:-1]):

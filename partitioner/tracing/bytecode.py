@@ -59,6 +59,8 @@ class Use(enum.Enum):
     APPENDS = enum.auto()
     # As in `log[key] = x`, or `log[key] += 1`.
     STORES = enum.auto()
+    # It reads what others own, such as a trainer. What it changes there is not the model's state.
+    OBSERVES = enum.auto()
 
 
 def use_of_attribute(name: str) -> Use:
@@ -139,6 +141,10 @@ class Mentions(NamedTuple):
     names: frozenset[str]
     # Those, and every text, which may be a key.
     words: frozenset[str]
+    imports: tuple[str, ...]
+    # Whether it can read attributes that it does not name, and whether it asks `a is b`.
+    reads_indirectly: bool
+    compares_identity: bool
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
@@ -166,4 +172,19 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(i.argval for i in every if i.opname == "STORE_ATTR"),
         names,
         names | {text for part in parts for text in part.co_consts if isinstance(text, str)},
+        tuple(i.argval for i in every if i.opname == "IMPORT_NAME"),
+        not names.isdisjoint(("vars", "asdict", "__dict__")) or _builds_names(every),
+        any(b.opname == "IS_OP" and "LOAD_FAST" in a.opname for a, b in itertools.pairwise(every)),
     )
+
+
+def _builds_names(instructions: list[dis.Instruction]) -> bool:
+    """Whether any call of `getattr` has something else than a plain text for the name."""
+    for at, i in enumerate(instructions):
+        if i.opname == "LOAD_GLOBAL" and i.argval == "getattr":
+            rest = (own for own in instructions[at + 2 :] if own.opname != "LOAD_ATTR")
+            name, after = (*itertools.islice(rest, 2), i, i)[:2]
+            is_whole = after.opname.startswith(("LOAD_CONST", "PRECALL", "CALL"))
+            if name.opname != "LOAD_CONST" or not is_whole:
+                return True
+    return False

@@ -22,7 +22,7 @@ class Capture:
         self._journal = journal
         # Where the model runs. The device of a tensor that stays on the CPU is not followed.
         self._device = device
-        self._outer_autocast = _autocast_depth()
+        self._outer_autocast = autocast_depth()
         self._read_at: dict[torch.device | torch.dtype, int] = {}
 
     def was_read(self, fact: Any) -> None:
@@ -77,16 +77,18 @@ class Capture:
             arguments.kwargs,
             reads=[slot for _, slot, _ in arguments.tensors],
             no_grad=not torch.is_grad_enabled(),
-            autocast=autocast_settings() if _autocast_depth() > self._outer_autocast else (),
+            autocast=autocast_settings() if autocast_depth() > self._outer_autocast else (),
         )
 
 
-def _autocast_depth() -> int:
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def autocast_settings() -> tuple[tuple[str, torch.dtype, bool], ...]:
+    """The arguments of `torch.autocast` that give its present state, for each kind of device."""
     if not hasattr(torch, "get_autocast_dtype"):  # torch 2.3
         cpu = ("cpu", torch.get_autocast_cpu_dtype(), torch.is_autocast_cpu_enabled())
         cuda = ("cuda", torch.get_autocast_gpu_dtype(), torch.is_autocast_enabled())

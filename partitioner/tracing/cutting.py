@@ -106,6 +106,19 @@ def _leaks(graph: Graph, stages: list[list[int]], plan: Plan) -> bool:
     return False
 
 
+def private_results(program: Program, stages: list[list[int]], at: Cut) -> list[int]:
+    """The slots of results that the first stage has, and that still hold a private input."""
+    graph = program.graph
+    held: set[int] = set()
+    for name in at.options.private if isinstance(at, Plan) else ():
+        with suppress(PartitionerError):
+            held.update(private_nodes(graph, name) if not names_labels(name) else ())
+    unmixed = {None, *(n for n in held.intersection(stages[0]) if not graph.nodes[n].mixes)}
+    ends = {*program.output_slots, *program.stored_slots}
+    results = (t for t in sorted(program.results) if held and graph.tensors[t].producer in unmixed)
+    return [program.slots[tensor] for tensor in results if program.slots[tensor] in ends]
+
+
 def homes_of_state(program: Program, stages: list[list[int]]) -> Homes:
     """The stages that use each parameter and buffer."""
     found: Homes = {}

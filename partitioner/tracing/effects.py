@@ -141,11 +141,14 @@ def _resident(entry: Changed) -> Resident:
     held = places.walk(entry.place, places.entry(entry.holder, entry.key))
     tensors = [part for _, part in held if isinstance(part, torch.Tensor)]
     size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-    is_outside_log = entry.is_log and isinstance(entry.place.root, places.Outside)
-    is_plain_log = entry.is_log and not tensors
-    is_harmless = is_plain_log or isinstance(entry.holder, places.GENERATORS)
     return Resident(
-        entry.place, entry.steps, size_bytes, entry.is_read, is_harmless, is_outside_log
+        entry.place,
+        entry.steps,
+        size_bytes,
+        entry.is_read,
+        is_plain_log=entry.is_log and not tensors,
+        is_generator=isinstance(entry.holder, places.GENERATORS),
+        is_outside_log=entry.is_log and isinstance(entry.place.root, places.Outside),
     )
 
 

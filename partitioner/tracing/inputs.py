@@ -88,10 +88,21 @@ class Signature:
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a call by name, however each was passed, but for defaults."""
-        extra = (f"input{index}" for index in range(len(self.positional), len(args)))
-        given = dict(zip((*self.positional, *extra), args, strict=False)) | kwargs
+        given = dict(zip(self._names(len(args)), args, strict=False)) | kwargs
         order = [name for name in self.positional if name in given] + sorted(given)
         return {n: given[n] for n in order if not same(given[n], self.defaults.get(n, MISSING))}
+
+    def replaced(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], named: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call, with the values that `named` has."""
+        pairs = zip(self._names(len(args)), args, strict=False)
+        return tuple(named.get(*pair) for pair in pairs), {
+            k: named.get(k, v) for k, v in kwargs.items()
+        }
+
+    def _names(self, count: int) -> tuple[str, ...]:
+        return (*self.positional, *(f"input{k}" for k in range(len(self.positional), count)))
 
 
 def leaves_by_name(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,6 +153,12 @@ class Pattern:
                     f"The example had {name}={_shown(old)}, and this call gives {_shown(new)}."
                 )
         return tensors
+
+
+def aliases_among(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """For each tensor, the position of the first that is the same object."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
 
 
 def as_tensor(number: float) -> torch.Tensor:

@@ -69,6 +69,7 @@ class Interception(TorchFunctionMode):
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
             self._patch_modules()
             self._patch_autograd()
+            self._patch_seeding()
             if self._compiling:
                 self._patch(torch.compiler, "is_compiling", self._is_own_thread)
             for name in () if _sees_all_indexing() else ("__getitem__", "__setitem__"):
@@ -145,7 +146,7 @@ class Interception(TorchFunctionMode):
                     return module._call_impl(*args, **kwargs)
             with recorder.watching(False):
                 self._prepare(module)
-                self._watch.module_begins(module)
+                self._watch.module_begins(module, (*args, *kwargs.values()))
             return self._run_watched(module._call_impl, *args, **kwargs)
 
         return recorder.module(module, run, args, kwargs)
@@ -212,6 +213,20 @@ class Interception(TorchFunctionMode):
             return self._recorder.method(
                 method, functools.partial(self._run_watched, method), args, kwargs
             )
+
+    def _patch_seeding(self) -> None:
+        def reporting(original: Callable[..., Any]) -> Callable[..., Any]:
+            def report(*args: Any, **kwargs: Any) -> Any:
+                if self._active:
+                    self._journal.keep_whole("it sets torch's random state")
+                return original(*args, **kwargs)
+
+            return report
+
+        for owner in (torch, torch.random, torch.cuda):
+            for name in ("manual_seed", "manual_seed_all", "seed", "set_rng_state"):
+                if name in vars(owner):
+                    self._patch(owner, name, reporting(vars(owner)[name]))
 
     def _run_function(self, kind: type, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.watching(False):

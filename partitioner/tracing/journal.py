@@ -17,12 +17,12 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.layers import Names, own_tensors
+from partitioner.tracing.layers import Names, is_scripted, own_tensors
 from partitioner.tracing.origins import source_line
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.sizes import Check, Traced, measures_in
 from partitioner.tracing.state import Touch
-from partitioner.tracing.steps import RESULT_CONSTANTS, Checkpoint, Step, Value
+from partitioner.tracing.steps import RESULT_CONSTANTS, Checkpoint, Fact, Step, Value
 from partitioner.tracing.templates import Hole, Nest, Path, State, leaves, map_leaves
 
 _RANDOM_KINDS = ("rand", "normal", "uniform", "bernoulli", "empty")
@@ -51,6 +51,7 @@ class Call:
     touches: int
     code: int
     doubts: int
+    facts: int
     whole_because: str | None = None
     # Whole by its nature, so that no note is needed.
     whole: bool = False
@@ -58,6 +59,7 @@ class Call:
     checked: bool = True
     # It set an attribute of a module.
     has_effects: bool = False
+    adds_hooks: bool = False
     # It uses Python state that traced code uses too, so it must not become one step.
     shares_state: bool = False
     used: set[int] = field(default_factory=set)
@@ -97,6 +99,8 @@ class Journal:
         self.code: list[CodeType] = []
         # Places whose path may depend on a dtype.
         self.doubts: list[str] = []
+        self.facts: list[Fact] = []
+        self.generators: dict[int, torch.Generator] = {}
         # The `training` flags that the model's own code has set, as in `self.backbone.eval()`.
         self.forced_modes: dict[Path, bool] = {}
         # Modules that ran whole in a mode that was not forced, and the count of values before.
@@ -168,6 +172,20 @@ class Journal:
         """The slots of a module's parameters and buffers, its children's included."""
         own = (self._state.get(id(part), {}).values() for part in module.modules())
         return [self.slot(tensor) for tensors in own for tensor in tensors if tensor is not None]
+
+    def has_other_weights(self, module: nn.Module) -> bool:
+        """Whether a parameter has been swapped for now, as `torch.func.functional_call` does."""
+        return any(
+            self._state.get(id(part), {}).get(name) is not tensor
+            for part in module.modules()
+            if not is_scripted(part)
+            for name, tensor in part._parameters.items()
+        )
+
+    def note_fact(self, slot: int, name: str, value: Any) -> None:
+        """Traced code has read an attribute of a tensor that outlives the run."""
+        if (source := self.values[slot].source) is not None:
+            self.facts.append(Fact(source, name, value))
 
     def use(self, slot: int) -> None:
         """Note that the running code depends on a slot."""
@@ -246,6 +264,7 @@ class Journal:
             self.touches,
             self.code,
             self.doubts,
+            self.facts,
         )
         self.calls.append(call := Call(label, *map(len, lists)))  # type: ignore[arg-type]
         try:
@@ -255,6 +274,7 @@ class Journal:
             if self.calls:
                 self.calls[-1].used |= call.used
                 self.calls[-1].has_effects |= call.has_effects
+                self.calls[-1].adds_hooks |= call.adds_hooks
                 self.calls[-1].shares_state |= call.shares_state
 
     def fold(self, call: Call, arguments: Arguments) -> tuple[list[int], list[int]]:
@@ -265,7 +285,7 @@ class Journal:
             self.names.give_back(step.name)
         del self.steps[call.steps :], self.checks[call.checks :]
         del self.modes[call.modes :], self.notes[call.notes :]
-        del self.doubts[call.doubts :]
+        del self.doubts[call.doubts :], self.facts[call.facts :]
         for value in self.values[call.values :]:
             value.hidden = value.source is None
         for tensor, slot, _ in arguments.tensors:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -80,7 +81,9 @@ class Change(NamedTuple):
         if len(keys) > 1 and str(keys[-2]).endswith("_hooks"):
             owner = Place(self.place.root, keys[:-2]).name
             return f"{owner} has {'lost' if self.new is MISSING else 'gained'} a hook"
-        if all(isinstance(value, places.PLAIN) or value is MISSING for value in self[1:]):
+        if all(
+            isinstance(value, int | float | str | None) or value is MISSING for value in self[1:]
+        ):
             return f"{name} was {self.old!r}, and now is {self.new!r}"
         was_replaced = isinstance(self.old, torch.Tensor | torch.nn.Module)
         return f"{name} was {'replaced' if was_replaced else 'changed'}"
@@ -108,7 +111,8 @@ class Watch:
         self._is_current = True
         for look in self.looks:
             keys = [key for key in look.entries if key not in look.ignored]
-            if (table := places.table_of(look.holder)) is not None:
+            is_local = isinstance(look.holder, threading.local)  # Each thread has its own table.
+            if not is_local and (table := places.table_of(look.holder)) is not None:
                 self._tables += [table] * len(keys)
                 self._keys += keys
                 if look.complete:

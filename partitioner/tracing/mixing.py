@@ -31,10 +31,10 @@ def operation_mixes(journal: Journal, kind: str, arguments: Arguments, args: Any
     if kind == "einsum":
         return _sums_over_each(args[0], operands)
     if kind.startswith(("add", "badd")):  # `addmm(x, a, w)` hands x on.
-        return operands[0][1]
+        return operands[0][1] and operands[1][0].shape[-1:] != (1,)
     if kind == "linear" or kind.startswith("conv"):
         return math.prod(weights[0].shape[1:]) > 1
-    return True
+    return operands[-1 if kind == "rmatmul" else 0][0].shape[-1:] != (1,)
 
 
 def _sums_over_each(equation: Any, operands: list[tuple[torch.Tensor, bool]]) -> bool:

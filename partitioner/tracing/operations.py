@@ -27,6 +27,8 @@ from partitioner.tracing.sizes import (
 from partitioner.tracing.steps import Decision, as_number, attach_hook
 from partitioner.tracing.templates import Hole, Scope, holes, map_leaves, tensors_in
 
+# Before a line, it is the key of the answers to comparisons of carried numbers there.
+COMPARED_AT = "compared at "
 _RANKS = {"dim", "ndim", "ndimension"}
 _SIZES = {"shape", "size", "numel", "nelement", "len", *_RANKS}
 # Facts about a tensor that the data does not change. So are most that start with `is_`.
@@ -90,6 +92,7 @@ class Operations:
         plain_args, plain_kwargs = map_leaves((args, kwargs), plain)
         result = journal.timed(function, plain_args, plain_kwargs)
         if name == "requires_grad":
+            journal.note_fact(arguments.tensors[0][1], name, result)
             return journal.answer_about_gradients(result)
         # Forward gradients are off inside a custom function whose `apply` went unseen.
         if name in _AUTOGRAD or not torch._C._is_fwd_grad_enabled():
@@ -130,6 +133,7 @@ class Operations:
         tensor, answer = args[0] if args else kwargs["input"], function(*args, **kwargs)
         slot = self._journal.slot(tensor)
         if self._journal.values[slot].source is not None or tensor.is_nested:
+            self._journal.note_fact(slot, "shape", None if tensor.is_nested else tensor.shape)
             return answer
         self._check(Extent(slot, None), tensor.dim())
         if name in _RANKS:
@@ -198,13 +202,16 @@ class Operations:
         journal.values[step.makes[0]].is_number = True
         return self.number(value, Number(step.makes[0], step.name))
 
-    def _check(self, formula: Hole, expected: Any) -> None:
+    def _check(self, formula: Hole, expected: Any) -> Any:
+        """Have each call check a value that gets out. Returns the value that the model gets."""
         journal = self._journal
         if not journal.calls:
-            return
+            return expected
         journal.use_shapes(formula)
         extents = [h for h in holes(formula) if isinstance(h, Extent) and h.axis is not None]
         if numbers := numbers_in(formula):
+            if isinstance(expected, bool):
+                expected = next(self._answers.get(COMPARED_AT + source_line(), iter(())), expected)
             # A comparison has two outcomes to trace. The number may be new in every call.
             by_chance = any(journal.values[slot].by_chance for slot in numbers)
             journal.keep_whole(
@@ -218,6 +225,7 @@ class Operations:
         elif self._depends_on_batch(formula, expected, extents):
             journal.keep_whole("its path depends on the batch size", checked=True)
         journal.checks.append(Check(formula, expected, source_line()))
+        return expected
 
     def _parts_the_batch(self, name: str, whole: torch.Tensor, parts: Any) -> bool:
         if name == "split":

@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from partitioner.core.errors import PartitionerError, first_line
+from partitioner.tracing.sandbox import RandomState
 
 OPTIMIZERS = {
     "sgd": functools.partial(SGD, lr=0.001, momentum=0.9),
@@ -106,6 +108,36 @@ def refuse_hooks(optimizer: Optimizer) -> None:
         )
 
 
+def refuse_coupling(optimizer: Optimizer) -> None:
+    """Raise if a parameter's step depends on the others, as when clipping by the global norm."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch.optim"):
+        return
+    accepted = inspect.signature(kind).parameters
+    settings = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+
+    def first_weight_after_steps(count: int) -> torch.Tensor:
+        ramp = torch.linspace(0.5, 1.5, 64, device="cpu").view(8, 8)
+        weights = [torch.nn.Parameter(ramp * (k + 1)) for k in range(count)]
+        own, state = kind(weights, **settings), RandomState()
+        for step in range(4):
+            for k, weight in enumerate(weights):
+                weight.grad = (ramp * (step + 1)).sin() * (1 + k * 10**step)
+            own.step()
+        state.restore()
+        return weights[0].detach()
+
+    try:
+        alone, together = first_weight_after_steps(1), first_weight_after_steps(2)
+    except Exception:
+        return  # It cannot be made from its defaults alone, or not for these weights.
+    if not torch.allclose(alone, together, rtol=1e-6, atol=0):
+        raise PartitionerError(
+            f"A step of {kind.__name__} for one parameter depends on the others, and each machine "
+            "has only its own. Switch off what it does across them, such as clipping by their norm."
+        )
+
+
 class OptimizerWatch:
     """Notices what is done to the user's optimizer while copies of it do the stepping."""
 
@@ -146,6 +178,8 @@ class OptimizerWatch:
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that decide what a step does to a group, as JSON would hold them."""
     values = {k: v for k, v in group.items() if k not in _NOT_SETTINGS and v is not None}
-    numbers = {k: float(v) if torch.is_tensor(v) else v for k, v in values.items()}
+    numbers = {
+        k: v.item() if isinstance(v, torch.Tensor | np.generic) else v for k, v in values.items()
+    }
     lists = {k: list(map(float, v)) if isinstance(v, tuple) else v for k, v in numbers.items()}
     return {k: v for k, v in lists.items() if isinstance(v, int | float | list)}

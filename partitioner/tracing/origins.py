@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -40,6 +41,13 @@ def is_models_file(filename: str) -> bool:
 def is_users_file(filename: str) -> bool:
     """Whether it is, besides, not part of an installed package."""
     return is_models_file(filename) and not _is_installed(filename)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_class(kind: Any) -> bool:
+    """Whether the class was written in one of the user's own files, or in a notebook."""
+    home = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_users_file(home) if home else kind.__module__ not in sys.builtin_module_names
 
 
 def _is_installed(filename: str) -> bool:

@@ -9,6 +9,8 @@ can be found in the next call's arguments, or in a server's copy of the model:
 """
 
 import argparse
+import configparser
+import contextvars
 import copy
 import enum
 import functools
@@ -21,7 +23,7 @@ import sys
 import threading
 import types
 from collections import OrderedDict, UserDict, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +48,10 @@ SEALED = (np.ndarray, *GENERATORS)
 BOUND_METHODS = (types.BuiltinMethodType, types.MethodType)
 SEQUENCES = (list, deque, set)
 # The standard library's other objects, such as loggers, files and queues, belong to other threads.
-_STANDARD_HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict)
+_STANDARD_HOLDERS = (
+    *(types.SimpleNamespace, argparse.Namespace, UserDict, configparser.RawConfigParser),
+    *(threading.local, contextvars.ContextVar),
+)
 # So does an object that holds one of these, as a progress bar or a writer of logs does.
 _RESOURCES = (
     *(io.IOBase, socket.socket, queue.Queue, threading.Thread, threading.Event),
@@ -144,6 +149,23 @@ def is_holder(value: Any) -> bool:
     return parts is not None and not any(_is_resource(type(part)) for part in parts)  # type: ignore[arg-type]
 
 
+def is_shared_object(value: Any) -> bool:
+    """Whether `value` would be a holder, but that it holds a file, a lock or a thread."""
+    kind: Any = type(value)
+    return _is_data_class(kind) and not is_holder(value)
+
+
+def is_global_generator(value: Any) -> bool:
+    """Whether it is what `random.random` or `numpy.random.random` draws from."""
+    draws: Any = (random.random, np.random.random)
+    return any(value is getattr(draw, "__self__", None) for draw in draws)
+
+
+def is_small(held: Sized) -> bool:
+    """Whether what a container holds is looked into."""
+    return len(held) <= _MOST_CHILDREN
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_resource(kind: type) -> bool:
     return issubclass(kind, _RESOURCES)
@@ -175,6 +197,9 @@ def table_of(holder: Any) -> dict[Any, Any] | None:
     kind: Any = type(holder)
     if issubclass(kind, dict):
         return holder  # type: ignore[no-any-return]
+    if issubclass(kind, threading.local):
+        table: dict[Any, Any] = vars(holder)
+        return table
     return object.__getattribute__(holder, "__dict__") if _keeps_all_in_a_dict(kind) else None
 
 
@@ -192,7 +217,7 @@ def entries(holder: Any) -> dict[Any, Any]:
         # A class derived from dict may give other things than it holds.
         keys = OrderedDict.__iter__(table) if isinstance(table, OrderedDict) else dict.keys(table)
         return {key: dict.__getitem__(table, key) for key in keys}
-    if isinstance(holder, SEQUENCES + SEALED):
+    if isinstance(holder, (*SEQUENCES, *SEALED, contextvars.ContextVar)):
         return {ALL: entry(holder, ALL)}
     kind: Any = type(holder)
     names = [*_slots(kind), *getattr(holder, "__dict__", ())]
@@ -221,6 +246,8 @@ def entry(holder: Any, key: Any) -> Any:
         return items[key] if type(key) is int and 0 <= key < len(items) else MISSING
     if isinstance(holder, SEALED):
         return _sealed_state(holder)
+    if isinstance(holder, contextvars.ContextVar):
+        return (holder.get(MISSING),) if key == ALL else holder.get(MISSING)
     try:
         return object.__getattribute__(holder, key)
     except (AttributeError, TypeError, ValueError):  # The last is an empty cell's.
@@ -234,6 +261,9 @@ def put(holder: Any, key: Any, value: Any) -> None:
         holder.update(value) if isinstance(holder, set) else holder.extend(value)
     elif isinstance(holder, SEALED):
         _unseal(holder, value)
+    elif isinstance(holder, contextvars.ContextVar):
+        if value[0] is not MISSING:
+            holder.set(value[0])
     elif (table := table_of(holder)) is not None:
         if value is not MISSING:
             table[key] = value
@@ -291,18 +321,13 @@ def children(key: Any, value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     start = () if key == ALL else (key,)
     if not isinstance(value, tuple):
         yield start, value
-    elif len(value) <= _MOST_CHILDREN:
+    elif is_small(value):
         for index, part in enumerate(value):
             yield from (((*start, *keys), leaf) for keys, leaf in children(index, part))
 
 
-def walk(
-    place: Place, value: Any, read: Callable[[Place, Any], Mapping[Any, Any]] | None = None
-) -> Iterator[tuple[Place, Any]]:
-    """`value` and all that can be reached from it through holders and tuples, each once.
-
-    `read` gives the entries to follow from a holder, and by default all that it has.
-    """
+def walk(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+    """`value` and all that can be reached from it through holders and tuples, each once."""
     seen: set[int] = set()
     pending = deque((Place(place.root, (*place.keys, *k)), v, 0) for k, v in children(ALL, value))
     while pending:
@@ -312,8 +337,8 @@ def walk(
         seen.add(id(value))
         yield place, value
         if is_holder(value) and depth < _DEEPEST:
-            held = read(place, value) if read else entries(value)
-            for item in held.items() if len(held) <= _MOST_CHILDREN else ():
+            held = entries(value)
+            for item in held.items() if is_small(held) else ():
                 pending += (
                     (Place(place.root, (*place.keys, *keys)), part, depth + 1)
                     for keys, part in children(*item)

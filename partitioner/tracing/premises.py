@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from partitioner.tracing.capture import autocast_settings
+from partitioner.tracing.capture import autocast_depth, autocast_settings
 from partitioner.tracing.layers import HOOK_TABLES, is_scripted, unwrap
 from partitioner.tracing.looks import Look, Watch
-from partitioner.tracing.places import MODEL, Place
+from partitioner.tracing.places import MODEL, Outside, Place
 from partitioner.tracing.recording import Recording
-from partitioner.tracing.templates import FloatType, Scope, Submodule, holes
+from partitioner.tracing.templates import FloatType, Scope, Submodule, fill, holes
 
 
 class Premises:
@@ -35,7 +35,17 @@ class Premises:
             for place, module in opened
             for name in HOOK_TABLES
         )
-        self.values = Watch((*map(_without_buffers, recording.premises), *hooks))
+        # Some code keeps values on its weights, as in `weight.scale`.
+        marked = ((name, p) for name, p in recording.model.named_parameters() if vars(p))
+        marks = (Look.at(Place(Outside(vars(p), name)), vars(p)) for name, p in marked)
+        self.values = Watch((*map(_without_buffers, recording.premises), *hooks, *marks))
+        self._tree = Scope(recording.model, {}, {})
+        self._facts = list({(id(f.source), f.name): f for f in recording.facts}.values())
+        self._buffers = [
+            (look.holder, key, look.place.child(key).name)
+            for look in recording.premises
+            for key in _without_buffers(look).ignored - look.ignored
+        ]
         self._frozen: list[tuple[Any, str]] = []
         if recording.asks_about_gradients:
             named = recording.model.named_parameters()
@@ -43,24 +53,33 @@ class Premises:
         # Under autocast a tensor has another dtype, which the steps miss only if they use dtypes.
         templates = (t for step in recording.steps for t in (step.args, step.kwargs))
         uses_dtypes = any(isinstance(h, FloatType) for t in templates for h in holes(t))
-        self._autocast = _autocast() if uses_dtypes or recording.dtype_doubt else None
+        self._autocast = present_autocast() if uses_dtypes or recording.dtype_doubt else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_frozen": []}
+        return vars(self) | {"_frozen": [], "_tree": None, "_facts": [], "_buffers": []}
 
     def broken(self) -> str | None:
         """The first change that the steps would not follow, if there is one."""
         if changes := self.values.changes():
             return changes[0].describe()
+        for table, key, name in self._buffers:
+            if table.get(key) is None:
+                return f"{name} is None now"
+        for source, name, value in self._facts:
+            if getattr(fill(source, self._tree), name, None) != value:
+                return f"a weight or a buffer has another {name}"
         for reference, name in self._frozen:
             if (parameter := reference()) is not None and parameter.requires_grad:
                 return f"{name} is no longer frozen"
-        if self._autocast is not None and self._autocast != _autocast():
+        if self._autocast is not None and self._autocast != present_autocast():
             return "autocast was switched on or off"
         return None
 
 
-def _autocast() -> list[tuple[str, torch.dtype]]:
+def present_autocast() -> list[tuple[str, torch.dtype]]:
+    """The kinds of device for which autocast is on, each with its dtype."""
+    if not autocast_depth():
+        return []
     return [(kind, dtype) for kind, dtype, enabled in autocast_settings() if enabled]
 
 
@@ -68,7 +87,7 @@ def _without_buffers(look: Look) -> Look:
     """Steps look a buffer up in each call. Only whether it is None is taken for granted."""
     if look.place.keys[-1:] != ("_buffers",):
         return look
-    present = {key for key, value in look.entries.items() if value is not None}
+    present = {key for key, value in look.entries.items() if isinstance(value, torch.Tensor)}
     return replace(look, ignored=look.ignored | present)
 
 

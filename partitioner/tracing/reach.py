@@ -1,16 +1,19 @@
 """All that a value or a function can reach in Python: data, globals, closures and more code.
 
-A module's attributes are seen as they are read. Nothing reports the reading of a global, so those
-are found from the names in the code. The user's own functions are followed into those that they
-name. Of an installed package, only a function that is handed over directly is read.
+A module's attributes are seen as they are read. Nothing reports the reading of a global, or of
+another object's attribute, so those are found from the *words* in the code: its names and texts.
+`self.args.scale` reaches `scale`, and no other option. The user's own functions are followed into
+those that they name. Of an installed package, only a function that is handed over directly is read,
+so all of such a package's objects counts.
 """
 
 import builtins
 import functools
+import os
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -19,179 +22,257 @@ from partitioner.tracing import places
 from partitioner.tracing.bytecode import Use, mentions
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables, is_scripted
 from partitioner.tracing.looks import Look
-from partitioner.tracing.origins import is_models_file, is_users_file
-from partitioner.tracing.places import ALL, Outside, Place
+from partitioner.tracing.origins import is_models_file, is_users_class, is_users_file
+from partitioner.tracing.places import ALL, ARGUMENTS, Outside, Place
+from partitioner.tracing.sandbox import Sandbox
 
-# With one of these, code can read attributes that it does not name.
-_INDIRECT = frozenset({"getattr", "vars", "asdict", "__dict__"})
+# Python calls these without their being named.
+_IMPLICIT = {
+    "__call__",
+    "__getitem__",
+    "__getattr__",
+    "__iter__",
+    "__len__",
+    "__enter__",
+    "__exit__",
+}
+# The tracer has its own in a file's globals for a while.
+_REPLACED_BUILTINS = ("len", "int", "float")
+_DEEPEST = 12
 
 
 @dataclass(frozen=True)
 class Reached:
-    """A holder, and the keys that can be read from it; None is all."""
+    """A holder, and the keys that can be read from it: None is all but the `unnamed`."""
 
     place: Place
     holder: Any
     keys: tuple[Any, ...] | None = None
     use: Use = Use.READS
+    unnamed: frozenset[Any] = frozenset()
 
 
 class Reach:
-    """Finds holders, and keeps each one's `first` look. The model's own `modules` are left out."""
+    """Finds holders, and has `sandbox` restore them. The model's own `modules` are left out.
 
-    def __init__(self, modules: Collection[int], on_first: Callable[[Look], None]) -> None:
-        self._modules = modules
-        self._on_first = on_first
+    With no sandbox, all modules are. `first` has each holder as it was when it was first met, and
+    `words` those of all code so far.
+    """
+
+    def __init__(self, modules: Collection[int], sandbox: Sandbox | None) -> None:
+        self.modules = modules
+        self.sandbox = sandbox
         self.first: dict[int, Look] = {}
-        self._found: dict[int, tuple[Any, list[Reached], list[types.CodeType]]] = {}
+        self.words: set[str] = set()
+        self.is_indirect = False
+        self._searches: dict[int, tuple[Any, _Search]] = {}
 
     def of(self, place: Place, value: Any) -> tuple[list[Reached], list[types.CodeType]]:
         """The holders that `value` leads to, and the user's code among them."""
-        if id(value) not in self._found:
-            search = _Search(self, self._modules)
-            search.follow(place, value, directly=True)
-            self._found[id(value)] = (value, list(search.results()), search.code)
-        return self._found[id(value)][1:]
+        if id(value) not in self._searches:
+            self._searches[id(value)] = (value, _Search(self, place, value))
+        search = self._searches[id(value)][1]
+        return search.results(), search.code
 
     def look(self, place: Place, holder: Any) -> Look:
         """The holder as it was when it was first met."""
         if id(holder) not in self.first:
             self.first[id(holder)] = Look.at(place, holder)
-            self._on_first(self.first[id(holder)])
+            if self.sandbox:
+                self.sandbox.restore_later(self.first[id(holder)])
         return self.first[id(holder)]
 
 
+@dataclass
+class _ByName:
+    """A holder of which only the entries that the code names are followed."""
+
+    place: Place
+    holder: Any
+    waiting: dict[Any, Any]
+    depth: int
+    use: Use
+    # Whether it is a class or a file, whose other entries are of no interest, not even new ones.
+    is_code: bool
+    named: list[Any]
+
+
 class _Search:
-    def __init__(self, reach: Reach, modules: Collection[int]) -> None:
+    def __init__(self, reach: Reach, place: Place, value: Any) -> None:
         self._reach = reach
-        self._modules = modules
         self._seen: set[int] = set()
-        self._classes: set[type] = set()
         self._reached: list[Reached] = []
+        self._by_name: list[_ByName] = []
         # What the code does with the values of its globals, by id.
         self._uses: dict[int, set[Use]] = {}
-        self._names: set[str] = set()
         self.code: list[types.CodeType] = []
+        self._results: list[Reached] = []
+        self._word_count = -1
+        self._follow(place, value, 0, Use.READS, directly=True)
 
-    def results(self) -> Iterator[Reached]:
-        """Of a global bag of options, only what the code names counts."""
+    def results(self) -> list[Reached]:
+        """They grow with the words, which code that runs later may add to."""
+        while self._word_count != len(self._reach.words):
+            self._word_count = len(self._reach.words)
+            for found in self._by_name:  # This list grows too.
+                self._follow_named(found)
+            self._results = list(self._collect())
+        return self._results
+
+    def _collect(self) -> Iterator[Reached]:
         for found in self._reached:
-            holder = found.holder
-            is_bag = type(holder).__name__ in ("Namespace", "SimpleNamespace")
-            is_global = isinstance(found.place.root, Outside)
-            if is_bag and is_global and self._names.isdisjoint(_INDIRECT):
-                yield Reached(found.place, holder, tuple(sorted(self._names & vars(holder).keys())))
-            elif isinstance(holder, dict) and self._uses.get(id(holder)) == {Use.STORES}:
-                yield Reached(found.place, holder, found.keys, Use.STORES)
-            else:
-                yield found
+            only_stored_to = self._uses.get(id(found.holder)) == {Use.STORES}
+            is_log = only_stored_to and isinstance(found.holder, dict) and found.use is Use.READS
+            yield replace(found, use=Use.STORES) if is_log else found
+        for own in self._by_name:
+            if not own.is_code:
+                yield Reached(own.place, own.holder, None, own.use, frozenset(own.waiting))
+            elif own.named:
+                yield Reached(own.place, own.holder, tuple(own.named), own.use)
 
-    def follow(self, place: Place, value: Any, *, directly: bool = False) -> None:
-        def first_entries(place: Place, holder: Any) -> dict[Any, Any]:
-            return self._reach.look(place, holder).entries
+    def _follow_named(self, found: _ByName) -> None:
+        reach = self._reach
+        takes_all = reach.is_indirect and not found.is_code and found.use is Use.READS
+        for key in [k for k in found.waiting if takes_all or k in reach.words or k in _IMPLICIT]:
+            found.named.append(key)
+            self._follow_entry(found.place, key, found.waiting.pop(key), found.depth, found.use)
 
-        for own_place, part in places.walk(place, value, first_entries):
-            if id(part) not in self._seen and id(part) not in self._modules:
-                self._seen.add(id(part))
-                self._visit(own_place, part, directly=directly and part is value)
+    def _follow_entry(self, place: Place, key: Any, value: Any, depth: int, use: Use) -> None:
+        for keys, part in places.children(key, value):
+            self._follow(Place(place.root, (*place.keys, *keys)), part, depth + 1, use)
 
-    def _visit(self, place: Place, value: Any, *, directly: bool) -> None:
-        if places.is_holder(value):
-            self._reached.append(Reached(self._reach.look(place, value).place, value))
-            self._class(type(value))
+    def _follow_all(self, values: Iterable[Any], found_at: Place, depth: int) -> None:
+        """For values that no path of keys leads to."""
+        for value in values:
+            self._follow(Place(Outside(value, found_at.name)), value, depth + 1, Use.READS)
+
+    def _follow(
+        self, place: Place, value: Any, depth: int, use: Use, *, directly: bool = False
+    ) -> None:
+        is_known = id(value) in self._seen or id(value) in self._reach.modules
+        if type(value) in places.PLAIN or is_known or depth > _DEEPEST:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, tuple):
+            self._follow_entry(place, ALL, value, depth, use)
+        elif places.is_holder(value) or places.is_shared_object(value):
+            self._holder(place, value, depth, use)
         elif isinstance(value, types.FunctionType):
-            self._function(value, directly=directly)
+            self._function(value, depth, directly=directly)
         elif isinstance(value, types.MethodType):
-            self.follow(place.child("__func__"), value.__func__, directly=directly)
-            self.follow(_outside(value.__self__, place), value.__self__)
+            self._follow(place, value.__func__, depth, use, directly=directly)
+            self._follow_all([value.__self__], place, depth)
         elif isinstance(value, types.BuiltinMethodType):  # Such as `losses.append`.
-            self.follow(_outside(value.__self__, place), value.__self__)
+            self._follow_all([value.__self__], place, depth)
         elif isinstance(value, functools.partial):
-            self.follow(_outside(value.func, place), value.func, directly=directly)
-            self.follow(_outside(value.args, place), value.args)
-            self.follow(_outside(value.keywords, place), value.keywords)
+            self._follow(Place(Outside(value.func)), value.func, depth, use, directly=directly)
+            self._follow_all([value.args, value.keywords], place, depth)
         elif isinstance(value, staticmethod | classmethod):
-            self.follow(place, value.__func__)
+            self._follow(place, value.__func__, depth, use)
         elif isinstance(value, property):
-            self.follow(place, value.fget, directly=directly)
+            self._follow(place, value.fget, depth, use, directly=True)
         elif isinstance(value, type):
-            self._class(value)
-        elif isinstance(value, nn.Module) and not is_scripted(value):
-            self._foreign_module(place, value)
+            self._class(value, depth)
+        elif isinstance(value, types.ModuleType):
+            if is_users_file(getattr(value, "__file__", None) or "<frozen>"):
+                self._code(Place(Outside(vars(value), value.__name__)), vars(value), depth)
+        elif isinstance(value, nn.Module) and not is_scripted(value) and self._reach.sandbox:
+            self._foreign_module(place, value, depth)
 
-    def _entries(self, place: Place, holder: Any, keys: list[Any]) -> dict[Any, Any]:
-        self._reached.append(Reached(place, holder, tuple(keys)))
-        return Look.at(place, holder, keys).entries
+    def _holder(self, place: Place, holder: Any, depth: int, use: Use) -> None:
+        if places.is_global_generator(holder):
+            return
+        kind: Any = type(holder)
+        if not places.is_holder(holder):
+            use = Use.OBSERVES
+        look = Look.at(place, holder) if use is Use.OBSERVES else self._reach.look(place, holder)
+        is_container = isinstance(holder, (dict, *places.SEQUENCES, *places.SEALED))
+        is_bag = kind.__name__ in ("Namespace", "SimpleNamespace") or is_users_class(kind)
+        is_by_name = (is_bag and place.root != ARGUMENTS) or use is Use.OBSERVES
+        if is_by_name and not is_container and not hasattr(kind, "__getattr__"):
+            entries = dict(look.entries)
+            self._by_name.append(_ByName(look.place, holder, entries, depth, use, False, []))
+        else:
+            self._reached.append(Reached(look.place, holder, None, use))
+            for key, value in look.entries.items() if places.is_small(look.entries) else ():
+                self._follow_entry(look.place, key, value, depth, use)
+        self._class(kind, depth, with_properties=use is Use.OBSERVES)
 
-    def _function(self, function: types.FunctionType, *, directly: bool) -> None:
+    def _code(self, place: Place, holder: Any, depth: int, keep: type = object) -> None:
+        """A class, a file's globals or a function's attributes."""
+        table = holder if isinstance(holder, dict) else vars(holder)
+        waiting = {
+            key: value
+            for key, value in table.items()
+            if isinstance(value, keep) and (not key.startswith(("__", "_abc_")) or key in _IMPLICIT)
+        }
+        self._by_name.append(_ByName(place, holder, waiting, depth, Use.READS, True, []))
+
+    def _class(self, kind: Any, depth: int, *, with_properties: bool = False) -> None:
+        """The user's classes among its bases. `with_properties`, those of a package's too."""
+        for base in kind.__mro__[:-1]:
+            is_users = is_users_class(base)
+            if (is_users or with_properties) and id(base.__mro__) not in self._seen:
+                self._seen.add(id(base.__mro__))
+                place = Place(Outside(base, base.__name__))
+                self._code(place, base, depth, object if is_users else property)
+
+    def _function(self, function: types.FunctionType, depth: int, *, directly: bool) -> None:
         code = function.__code__
         is_users = is_users_file(code.co_filename)
-        self.follow(Place(Outside(function)), vars(function).get("__wrapped__"), directly=directly)
+        inner = vars(function).get("__wrapped__")
+        self._follow(Place(Outside(inner)), inner, depth, Use.READS, directly=directly)
         if not (is_users or (directly and is_models_file(code.co_filename))):
             return
         named = mentions(code)
-        self._names |= named.names
-        # The tracer has its own `len`, `int` and `float` there for a while.
-        keys = [n for n in named.globals if n in function.__globals__ or n not in vars(builtins)]
-        keys = [name for name in keys if name not in ("len", "int", "float")]
-        start = Place(Outside(function.__globals__))
-        used: list[tuple[Place, Any, str, str]] = [
-            (start, function.__globals__, key, key) for key in keys
-        ]
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            used.append((Place(Outside(cell, name)), cell, "cell_contents", name))
-        for place, holder, key, name in used:
-            value = places.entry(holder, key)
-            use = named.uses.get(name, Use.READS)
+        self._reach.words |= named.words
+        for place, holder, key, name in _variables(function):
+            value, use = places.entry(holder, key), named.uses.get(name, Use.READS)
             if use is Use.APPENDS and isinstance(value, places.SEQUENCES):
                 self._reached.append(Reached(place.child(key), value, (ALL,), use))
-                continue
-            self._uses.setdefault(id(value), set()).add(use)
-            if isinstance(value, types.ModuleType):
-                self._python_module(value, named.names)
             elif is_users or isinstance(value, (*places.PLAIN, dict, list, types.FunctionType)):
-                self._entries(place, holder, [key])
-                if id(value) in self._modules:
+                self._uses.setdefault(id(value), set()).add(use)
+                self._reached.append(Reached(place, holder, (key,)))
+                if id(value) in self._reach.modules:
                     self._reached.append(Reached(place.child(key), value, ()))
-                elif name != "__class__":
-                    self.follow(place.child(key), value)
+                self._follow(place.child(key), value, depth + 1, Use.READS)
         if is_users:
-            self.code.append(code)
-            for defaults in (function.__defaults__, function.__kwdefaults__):
-                self.follow(Place(Outside(defaults, f"{code.co_name}'s defaults")), defaults)
+            self._users_function(function, depth)
 
-    def _python_module(self, module: types.ModuleType, names: frozenset[str]) -> None:
-        if is_users_file(getattr(module, "__file__", None) or "<frozen>"):
-            place = Place(Outside(vars(module), module.__name__))
-            keys = sorted(names & vars(module).keys())
-            for key, value in self._entries(place, vars(module), keys).items():
-                self.follow(place.child(key), value)
+    def _users_function(self, function: types.FunctionType, depth: int) -> None:
+        code = function.__code__
+        named, own = mentions(code), Place(Outside(function, code.co_name))
+        self.code.append(code)
+        self._reach.is_indirect |= named.reads_indirectly
+        self._follow_all([function.__defaults__, function.__kwdefaults__], own, depth)
+        self._follow_all((sys.modules.get(name) for name in named.imports), own, depth)
+        if vars(function):
+            self._code(own, function, depth)
+        if not named.names.isdisjoint(("environ", "getenv")):
+            environment: Any = os.environ
+            keys = tuple(environment.encodekey(word) for word in named.words if word.isidentifier())
+            place = Place(Outside(environment._data, "os.environ"))
+            self._reached.append(Reached(place, environment._data, keys, Use.OBSERVES))
 
-    def _class(self, kind: type) -> None:
-        """A class of the user's: its constants, and all of its methods."""
-        for base in kind.__mro__:
-            home = getattr(sys.modules.get(base.__module__), "__file__", None)
-            is_users = is_users_file(home) if home else base.__module__ == "__main__"
-            if not is_users or base in self._classes:
-                continue
-            self._classes.add(base)
-            place = Place(Outside(base, base.__name__))
-            keys = [k for k in vars(base) if not k.startswith(("__", "_abc_")) or k == "__call__"]
-            for key, value in self._entries(place, base, keys).items():
-                self.follow(place.child(key), value)
-
-    def _foreign_module(self, place: Place, module: nn.Module) -> None:
+    def _foreign_module(self, place: Place, module: nn.Module, depth: int) -> None:
         """A loss, or a module that the model uses and does not own."""
-        keys = [key for key in vars(module) if key not in TORCHS_OWN]
-        for key, value in self._entries(place, module, keys).items():
-            self.follow(place.child(key), value)
-        for key in ("_modules", "_buffers"):
-            self.follow(place.child(key), vars(module)[key])
-        self._class(type(module))
+        assert self._reach.sandbox
+        self._reach.sandbox.adopt(module)
+        keys = [key for key in vars(module) if key not in TORCHS_OWN or key == "training"]
+        self._reached.append(Reached(place, module, tuple(keys)))
+        for key in (*keys, "_modules", "_parameters", "_buffers"):
+            self._follow_entry(place, key, vars(module)[key], depth, Use.READS)
+        self._reach.words.add("forward")
+        self._class(type(module), depth)
         for table in hook_tables(module):
-            self.follow(place, tuple(table.values()))
+            self._follow_all(table.values(), place, depth)
 
 
-def _outside(value: Any, found_at: Place) -> Place:
-    """A root for a value that no path of keys leads to."""
-    return Place(Outside(value, found_at.name))
+def _variables(function: types.FunctionType) -> Iterator[tuple[Place, Any, str, str]]:
+    """Each global and closure variable that it names: its holder's place, holder, key and name."""
+    names, code = function.__globals__, function.__code__
+    for name in mentions(code).globals:
+        if (name in names or name not in vars(builtins)) and name not in _REPLACED_BUILTINS:
+            yield Place(Outside(names)), names, name, name
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        yield Place(Outside(cell, name)), cell, "cell_contents", name

@@ -1,7 +1,7 @@
 """Recording calls of modules, of their methods and of custom functions."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,10 @@ class Recorder:
             call.whole = layers.is_layer(module) or layers.has_hooks(module, backward_only=is_root)
             if layers.drops_padding(module, args, kwargs):
                 call.whole, call.whole_because = True, "enable_nested_tensor makes it skip padding"
-            watched = not (call.whole and layers.is_predictable(module))
+            # Weights that were swapped for this call are followed by tracing through it.
+            is_leaf = call.whole or not module._modules
+            call.shares_state = is_leaf and not is_root and journal.has_other_weights(module)
+            watched = call.shares_state or not (call.whole and layers.is_predictable(module))
             if not watched:
                 args, kwargs = map_leaves((args, kwargs), plain)
             result = self._run(run, args, kwargs, watched=watched)
@@ -200,7 +203,7 @@ class Recorder:
             flaw = "uses a tensor that is not among its arguments"
         elif given and not _are_unchanged(given, arguments):
             flaw = "changes its arguments"
-        elif any(_is_untraced_number(leaf) for leaf in leaves(result)):
+        elif any(map(_is_untraced_number, _outer_leaves(result))):
             flaw = "returns a number"
         else:
             return True
@@ -212,7 +215,8 @@ class Recorder:
         """The step will itself read and change, as it runs, the Python values that the call did."""
         for touch in self.journal.touches[call.touches :]:
             touch.step = step
-        code = self.journal.code[call.code :]
+        code = dict.fromkeys(self.journal.code[call.code :])
+        step.adds_hooks = call.adds_hooks
         step.code = digests(code)
         step.names = frozenset().union(*(mentions(own).words for own in code))
 
@@ -257,6 +261,16 @@ class Recorder:
         inside = journal.checkpoint or any(c.whole or c.whole_because for c in journal.calls)
         if self._stop_due and journal.calls and not inside:
             raise Stopped
+
+
+def _outer_leaves(result: Any) -> list[Any]:
+    """Without the flags inside objects, such as a cache's, which each call checks."""
+    if isinstance(result, Mapping):
+        result = list(result.values())
+    if isinstance(result, tuple | list):
+        return [leaf for part in result for leaf in _outer_leaves(part)]
+    found = leaves(result)
+    return [leaf for leaf in found if leaf is result or type(leaf) is not bool]
 
 
 def _are_unchanged(given: tuple[Args, Kwargs], arguments: Arguments) -> bool:

@@ -12,7 +12,7 @@ from partitioner.tracing.looks import Look
 from partitioner.tracing.places import ARGUMENTS, MODEL, Place, Roots
 from partitioner.tracing.sizes import Check
 from partitioner.tracing.state import Effect, Resident
-from partitioner.tracing.steps import Step, Value
+from partitioner.tracing.steps import Fact, Step, Value
 from partitioner.tracing.templates import Path
 
 # The places that traced code changes, each with whether it also reads the old value.
@@ -46,6 +46,9 @@ class Recording:
     # traced code read it, and `dtype_doubt` is a line at which it looked at a dtype.
     modes: dict[Path, bool]
     premises: list[Look]
+    facts: list[Fact]
+    # If the code asks `a is b`: for each argument's tensor, the first that is the same object.
+    aliases: list[int] | None
     dtype_doubt: str | None
     asks_about_gradients: bool
     pretends_no_grad: bool
@@ -57,6 +60,7 @@ class Recording:
     residents: list[Resident]
     settings: dict[Step, list[Look]]
     changed_buffers: set[int]
+    generators: list[torch.Generator]
     # Why the steps cannot stand in for the model, though they can be timed.
     unrepeatable_because: str | None
 

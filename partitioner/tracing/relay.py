@@ -79,6 +79,7 @@ class Relay:
                 continue
             self.router.passed(call)
             call.undos.clear()
+            call.withheld = {slot: tensors[slot] for slot in call.route.withheld}
             crossing = self._boundary(call.route, 0).pack(tensors, call.shapes)
             if call.route.decides:
                 self._latest = (args, kwargs, tuple(tensor.detach() for tensor in crossing))
@@ -118,6 +119,7 @@ class Relay:
             # The head does not run again, so its checks of shapes must be known to pass.
             fits_shapes = call.is_tailored or not call.is_new_shape
             if start is not None and fits_shapes and _start_of(call.route) == start:
+                call.withheld = failed.withheld
                 call.tentative = True
                 try:
                     output = self._run_later(tail, call, crossing, ())
@@ -192,9 +194,9 @@ class Relay:
             raise PartitionerError(f"The model has changed since the first half ran: {change}.")
         if call is None and route.needs_its_call:
             raise PartitionerError(
-                "The model writes to its arguments or keeps state, which this half can reach only "
-                "once for each call of its own first half, and in that one's process. Between two "
-                "processes, use pt.Server and pt.connect."
+                "The model writes to its arguments, keeps state or returns a private input. This "
+                "half can reach those only once for each call of its own first half, and in that "
+                "one's process. Between two processes, use pt.Server and pt.connect."
             )
         return call or Call(route, self.router.roots, {}, {}, {})
 
@@ -206,4 +208,8 @@ def _start_of(route: Route) -> Any:
     if head and deciding and max(head) > min(deciding):
         return None
     units = [program.units[node] for node in head]
-    return [(unit.steps[-1].name, unit.decisions) for unit in units], boundaries(route)
+    return (
+        [(unit.steps[-1].name, unit.decisions) for unit in units],
+        boundaries(route),
+        route.withheld,
+    )

@@ -1,5 +1,6 @@
 """One traced path through a model, cut into stages. Halves, clients and servers all run these."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import nn
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import LABELS
 from partitioner.tracing import places
+from partitioner.tracing.inputs import aliases_among
+from partitioner.tracing.looks import Change
+from partitioner.tracing.operations import COMPARED_AT
 from partitioner.tracing.places import ARGUMENTS, MISSING, Place, Roots
 from partitioner.tracing.premises import Premises
 from partitioner.tracing.program import Program
@@ -38,6 +42,7 @@ class Call:
     # Whether the route was traced for this very call.
     is_tailored: bool = False
     undos: list[Undo] = field(default_factory=list)
+    withheld: Tensors = field(default_factory=dict)
     # The caller's tensors that are `given` as copies on another device.
     moved_from: Tensors = field(default_factory=dict)
     failure: OtherPath | None = None
@@ -60,13 +65,19 @@ class Call:
             self.undos.pop().restore()
         self.failure = failure
         if failure.found and self.route.program:
-            self.answers = self.route.answers(failure.found)
+            self.answers = self.route.answers_leading_off(failure.found)
 
 
 class Route:
     """`stages` are lists of the program's nodes. `number` tells the routes of one split apart."""
 
-    def __init__(self, program: Program, stages: list[list[int]], number: int = 0) -> None:
+    def __init__(
+        self,
+        program: Program,
+        stages: list[list[int]],
+        number: int = 0,
+        withheld: Collection[int] = (),
+    ) -> None:
         recording = program.recording
         if recording.unrepeatable_because:
             raise PartitionerError(recording.unrepeatable_because)
@@ -83,11 +94,15 @@ class Route:
 
         self._signature = recording.signature
         self._patterns = (recording.arguments, recording.old_state, recording.labels)
+        self._aliases = recording.aliases
         self._has_loss = recording.has_loss
         self._checks = program.input_checks
         self.state_places = recording.state
         self._read_places = read_places(recording.state)
 
+        self._runs_unseen_code = any(step.code for step in recording.steps)
+        # Private tensors that only the end of a call needs. They wait with the caller.
+        self.withheld = withheld
         self._output = recording.output
         self._effects = recording.effects
         head = set(stages[0])
@@ -100,7 +115,7 @@ class Route:
         refers = [hole.place for hole in found if isinstance(hole, Existing)]
         refers += [effect.place for effect in self._effects if effect.place.root == ARGUMENTS]
         # Whether the end of a call needs more from its start than the tensors that cross.
-        self.needs_its_call = bool(self.copied_back or self._read_places or refers)
+        self.needs_its_call = bool(self.copied_back or self._read_places or refers or withheld)
         self.needs_the_model = any(p.root == places.MODEL for p in (*self._read_places, *refers))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,6 +130,8 @@ class Route:
         roots = {**roots, ARGUMENTS: named}
         arguments, state, expected_labels = self._patterns
         given = arguments.match(named)
+        if self._aliases and self._aliases != aliases_among(given.values()):
+            raise OtherPath("Other arguments are the same tensor than in the example.")
         old_state = {place: place.get(roots) for place in self._read_places}
         if old_state:
             given |= state.match(by_name(old_state))
@@ -127,9 +144,24 @@ class Route:
             check.verify(scope)
         return Call(self, roots, given, scope.shapes, old_state)
 
+    def other_numbers(self, args: Any, kwargs: Any) -> list[Change]:
+        """The arguments of a call that are other numbers than this route was traced with."""
+        traced = self._signature.defaults | self._patterns[0].constants
+        return [
+            Change(Place(ARGUMENTS, (name,)), traced.get(name), value)
+            for name, value in self._signature.by_name(args, kwargs).items()
+            if type(value) in (int, float) and not places.same(traced.get(name), value)
+        ]
+
     def finish(self, call: Call, owner: nn.Module, tensors: Tensors) -> Any:
         """Leave the arguments and the state as the model would, and give its output."""
+        if self._runs_unseen_code and (changes := self.premises.values.changes()):
+            raise PartitionerError(
+                f"A module has changed what the code around it reads: {changes[0].describe()}. It "
+                "did not do so for the example. Have the module return that value."
+            )
         if self.needs_its_call:
+            tensors = tensors | call.withheld
             self._check_state_is_as_found(call)
             for slot in self.copied_back:
                 call.given[slot].copy_(tensors[slot])
@@ -153,21 +185,32 @@ class Route:
                 places.put(holder, effect.place.keys[-1], value)
         return output
 
-    def answers(self, found: dict[str, Any] | None = None) -> dict[str, list[Any]]:
-        """What to tell a new trace in place of values, by line, so that it takes this path.
+    def answers_leading_off(self, found: dict[str, Any]) -> dict[str, list[Any]]:
+        """What to tell a new trace in place of values, by line, so that it takes a call's path.
 
-        With the values that were `found` to lead off it, the path up to those, and then theirs.
+        That is this route's path, up to the values that were `found` to lead off it.
         """
-        recording, left = self.program.recording, dict(found or {})
+        recording, left = self.program.recording, dict(found)
         checked = set().union(*(numbers_in(check.formula) for check in recording.checks))
+        answers: dict[str, list[Any]] = {}
+        for step in recording.steps:
+            if step.answer and left:
+                line, value = step.answer
+                decides = not step.makes or step.makes[0] in checked
+                answers.setdefault(line, []).append(left.pop(step.name, value if decides else None))
+        return answers
+
+    def answers(self) -> dict[str, list[Any]]:
+        """The same for this route's own path. Of a carried number, only comparisons are told."""
+        recording = self.program.recording
         answers: dict[str, list[Any]] = {}
         for step in recording.steps:
             if step.answer:
                 line, value = step.answer
-                decides = not step.makes or step.makes[0] in checked
-                answers.setdefault(line, []).append(left.pop(step.name, value if decides else None))
-                if found and not left:
-                    break
+                answers.setdefault(line, []).append(None if step.makes else value)
+        for check in recording.checks:
+            if numbers_in(check.formula):
+                answers.setdefault(COMPARED_AT + check.place, []).append(check.expected)
         return answers
 
     def _check_state_is_as_found(self, call: Call) -> None:

@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.places import Place, Roots
+from partitioner.tracing.places import ALL, ARGUMENTS, MODEL, Place, Roots
 from partitioner.tracing.recording import StatePlaces
 from partitioner.tracing.route import Call, Route
 from partitioner.tracing.templates import OtherPath
 
 # Of the routes that were traced later, the one that was unused longest gives way.
 MOST_LATER_ROUTES = 16
+_FEW_ROUTES = 2
 _MOST_SHAPES = 4096
 # Each trace of one call is led one decision further.
 _MOST_TRACES = 8
@@ -131,19 +135,37 @@ class Router:
                 f"{why} A copy of a half cannot trace the model again. Split it again for that."
             )
         state: dict[Place, bool] = {}
-        for route in (*self.first, *self.later):
-            self.check_structure(route)
-            state |= {
-                p: is_read or state.get(p, False) for p, is_read in route.state_places.items()
-            }
+        for known in (*self.first, *self.later):
+            self.check_structure(known)
+            state |= {p: read or state.get(p, False) for p, read in known.state_places.items()}
         self._count += 1
+        route = None
+        if varying := self._varying(*call[:2]):
+            # This fails if the code loops by such a number, say.
+            with suppress(PartitionerError):
+                route = self.retrace(Detour(call, varying | state, answers), self._count - 1)
         try:
-            route = self.retrace(Detour(call, state, answers), self._count - 1)
+            route = route or self.retrace(Detour(call, state, answers), self._count - 1)
         except PartitionerError as error:
             raise type(error)(f"{why} {error}") from error
         self.later = [*self.later, route][-MOST_LATER_ROUTES:]
         self._latest = route
         return route
+
+    def _varying(self, args: Any, kwargs: Any) -> dict[Place, bool]:
+        """Numbers and tensors that the user has changed, and may change for every call.
+
+        As inputs of the graph, they need no more traces. A whole number more often chooses a path,
+        so it is taken for one that varies, such as a time step, only once there are several routes.
+        """
+        kinds = (float, int) if len(self.later) >= _FEW_ROUTES else (float,)
+        changes = self._latest.premises.values.changes() + self._latest.other_numbers(args, kwargs)
+        return {
+            place: True
+            for place, old, new in changes
+            if place.root in (MODEL, ARGUMENTS) and place.keys[-1] != ALL and type(old) is type(new)
+            if type(new) in kinds or (type(new) is torch.Tensor and new.layout == torch.strided)
+        }
 
 
 def _key(route: Route, shapes: dict[int, Any]) -> tuple[Any, ...]:

@@ -70,6 +70,10 @@ class _Search:
     def best(self, attempt: Attempt) -> tuple[Attempt, Outcome]:
         """The attempt that leaves the most to cut, and what it gave."""
         attempt, outcome = self._learn(*self._first_that_runs(attempt))
+        if (aliases := outcome.recording.aliases) and len(set(aliases)) < len(aliases):
+            attempt, outcome = self._learn(
+                *self._first_that_runs(replace(attempt, keeps_aliases=True))
+            )
         if outcome.journal.data_reads:
             # Libraries peek at masks to take shortcuts, but not when they are being compiled.
             other = self._try(replace(attempt, compiling=True))

@@ -61,7 +61,9 @@ class Sandbox(ExitStack):
         self._originals: dict[int, torch.Tensor] = {}
         self._contents: list[tuple[Any, Any]] = []
         self._backed_up: set[int] = set()
-        # What `back_up` and `restore_later` were given.
+        self._known = set(self._modules)
+        # What `adopt`, `back_up` and `restore_later` were given.
+        self.adopted: list[nn.Module] = []
         self.written: list[torch.Tensor] = []
         self.looks: list[Look] = []
 
@@ -100,8 +102,17 @@ class Sandbox(ExitStack):
         self.looks.append(look)
         self.callback(look.restore)
 
+    def adopt(self, module: nn.Module) -> None:
+        """Also guard a module that is no part of the owners."""
+        if module not in self._known:
+            self._known.add(module)
+            self.adopted.append(module)
+            self._remember(module)
+
     def take_over(self, ended: "Sandbox") -> None:
         """Guard what a run in another sandbox turned out to reach."""
+        for module in ended.adopted:
+            self.adopt(module)
         for tensor in ended.written:
             self.back_up(tensor)
         for look in ended.looks:
@@ -157,7 +168,9 @@ class Sandbox(ExitStack):
                     f"A {type(module).__name__} has no weights yet. Run the model once, or load "
                     "them."
                 )
-            if tensor.is_leaf:
+            self._contents.append((vars(tensor), vars(tensor).copy()))
+            # Nothing can write to an inference tensor here.
+            if tensor.is_leaf and not tensor.is_inference():
                 self._originals[id(tensor)] = tensor.data
                 self.callback(_restore, tensor, tensor.data, tensor.grad, tensor.requires_grad)
                 tensor.grad = None

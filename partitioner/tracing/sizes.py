@@ -20,8 +20,8 @@ ARITHMETIC = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
-# True while tracing a model that cannot do without sizes as keys.
-HASHABLE = ContextVar("HASHABLE", default=False)
+# False while tracing, unless the model cannot do without sizes as keys.
+HASHABLE = ContextVar("HASHABLE", default=True)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def measures_in(template: Any) -> set[int]:
     return {hole.slot for hole in holes(template) if isinstance(hole, Extent | Number)}
 
 
-Listener = Callable[[Hole, Any], None]
+Listener = Callable[[Hole, Any], Any]
 
 
 class Traced:
@@ -167,8 +167,7 @@ def traced(value: Any, formula: Hole, listener: Listener) -> Any:
     """A stand-in for a number. Anything else, such as a comparison's result, gets out at once."""
     if type(value) in (int, float):
         return (_TracedInt if type(value) is int else _TracedFloat)(value, formula, listener)
-    listener(formula, value)
-    return value
+    return listener(formula, value)
 
 
 def plain(leaf: Any) -> Any:

@@ -106,6 +106,8 @@ class Runner:
         slots.update(s for step in steps for s in step.reads if s in recording.changed_buffers)
         sources = (program.values[slot].source for slot in sorted(slots))
         self.changing = [source for source in sources if isinstance(source, State)]
+        self.generators = recording.generators
+        self.adds_hooks = any(step.adds_hooks for step in steps)
         self.residents = [r.place for r in recording.residents if not own.isdisjoint(r.steps)]
 
     def run(

@@ -19,7 +19,8 @@ from typing import Any
 
 from partitioner.tracing.bytecode import Use
 from partitioner.tracing.looks import Look
-from partitioner.tracing.places import ARGUMENTS, MISSING, Place
+from partitioner.tracing.places import ARGUMENTS, GENERATORS, MISSING, Place, rebuild
+from partitioner.tracing.sizes import plain
 from partitioner.tracing.steps import Step
 
 
@@ -36,12 +37,14 @@ class Touch:
     changed: set[Any] = field(default_factory=set)
     blind: bool = False
     use: Use = Use.READS
+    # Where it only observes: the keys that changed meanwhile, and so can be no premise.
+    moved: set[Any] = field(default_factory=set)
 
     def involves(self, key: Any) -> bool:
         """Whether the code may have read or changed that entry."""
         if self.use is Use.STORES:
             return key in self.changed
-        return self.look.complete or key in self.look.entries
+        return _reads(self.look, key)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Changed:
     @property
     def is_log(self) -> bool:
         """Whether nothing that the run computed can depend on it."""
-        return all(touch.use is not Use.READS for touch in self.touches)
+        return all(touch.use in (Use.APPENDS, Use.STORES) for touch in self.touches)
 
     @property
     def is_read(self) -> bool:
@@ -100,10 +103,21 @@ class Resident:
     steps: list[Step]
     size_bytes: int
     is_read: bool
-    # It is a log of plain values or a generator of random numbers, which clients may as well share.
-    is_harmless: bool
+    # It is a log that holds no tensor.
+    is_plain_log: bool
+    # It is a generator of random numbers. Each side draws from its own.
+    is_generator: bool
     # It is a log outside the model. Its steps keep their order, but need not stay together.
     is_outside_log: bool
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether clients may as well share it."""
+        return self.is_plain_log or self.is_generator
+
+
+def _reads(look: Look, key: Any) -> bool:
+    return (look.complete or key in look.entries) and key not in look.ignored
 
 
 def changed_entries(touches: Iterable[Touch]) -> list[Changed]:
@@ -116,12 +130,13 @@ def changed_entries(touches: Iterable[Touch]) -> list[Changed]:
         for key in dict.fromkeys(key for touch in own for key in sorted(touch.changed, key=repr)):
             involved = [touch for touch in own if touch.involves(key)]
             look = involved[0].look
-            found.append(Changed(look.place.child(key), look.holder, key, involved))
+            plain_key = rebuild(key, plain)
+            found.append(Changed(look.place.child(plain_key), look.holder, plain_key, involved))
     return found
 
 
 def unchanged_looks(
-    touches: Iterable[Touch], changed: Iterable[Changed], state: Container[Place]
+    touches: list[Touch], changed: Iterable[Changed], state: Container[Place]
 ) -> list[Look]:
     """One look at each holder that was touched, without the entries that are state."""
     merged: dict[int, Look] = {}
@@ -129,13 +144,23 @@ def unchanged_looks(
         look = touch.look
         # Traced code is not run again, so it must be known to store what is there already.
         is_log = touch.use is Use.APPENDS or (touch.use is Use.STORES and touch.step)
-        if is_log or look.place.root == ARGUMENTS:
+        if is_log or look.place.root == ARGUMENTS or isinstance(look.holder, GENERATORS):
             continue
         if known := merged.get(id(look.holder)):
+            # A key counts if any touch has read it.
+            unread = {
+                key
+                for key in known.ignored | look.ignored
+                if not _reads(known, key) and not _reads(look, key)
+            }
+            known.ignored = unread
             known.entries = look.entries | known.entries
             known.complete |= look.complete
         else:
-            merged[id(look.holder)] = replace(look, ignored=set())
+            merged[id(look.holder)] = replace(look, ignored=set(look.ignored))
+    for touch in touches:
+        if touch.use is Use.OBSERVES and (known := merged.get(id(touch.look.holder))):
+            known.ignored |= touch.moved
     for entry in changed:
         if known := merged.get(id(entry.holder)):
             known.ignored.add(entry.key)

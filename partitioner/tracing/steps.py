@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +43,14 @@ class Value:
     tensor: torch.Tensor | None = None
     # Its maker is gone, into a call that was kept whole and that did not return it.
     hidden: bool = False
+
+
+class Fact(NamedTuple):
+    """A weight or a constant, as a template, whose attribute `name` was `value`."""
+
+    source: Any
+    name: str
+    value: Any
 
 
 @dataclass(eq=False)
@@ -86,6 +94,7 @@ class Step:
     names: frozenset[str] = frozenset()
     # It was handed less than the model would, and may turn out to need the rest.
     may_turn: bool = False
+    adds_hooks: bool = False
     first_s: float = 0.0
     # One of torch's own, which returns the same kind of result in every call.
     is_layer: bool = False

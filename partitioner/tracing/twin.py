@@ -56,11 +56,12 @@ class Twin:
     def follow_buffers(self, half: nn.Module) -> None:
         """Take each buffer that the model has replaced."""
         for k, (path, name, reference, known) in enumerate(self._buffers):
-            if (original := reference()) is not None and (
-                now := original._buffers[name]
-            ) is not known():
+            if (original := reference()) is None:
+                continue
+            if (now := original._buffers.get(name)) is None or now is not known():
                 half.get_submodule(path)._buffers[name] = now
-                self._buffers[k] = (path, name, reference, weakref.ref(now))
+                known = (lambda: None) if now is None else weakref.ref(now)
+                self._buffers[k] = (path, name, reference, known)
 
     def _read_modes(self) -> list[bool | None]:
         return [getattr(reference(), "training", None) for reference in self._telltales]

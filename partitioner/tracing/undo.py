@@ -6,11 +6,14 @@ import torch
 from torch import nn
 
 from partitioner.tracing import places
+from partitioner.tracing.bytecode import Use
+from partitioner.tracing.layers import hook_tables, is_scripted
 from partitioner.tracing.looks import Look, looks_within
-from partitioner.tracing.places import Roots
+from partitioner.tracing.places import Outside, Place, Roots
+from partitioner.tracing.reach import Reach
 from partitioner.tracing.sandbox import RandomState
 from partitioner.tracing.stages import Runner
-from partitioner.tracing.templates import Scope
+from partitioner.tracing.templates import Scope, Submodule
 
 
 class Undo:
@@ -27,6 +30,8 @@ class Undo:
             self._looks += [Look.at(place, place.holder(roots), place.keys[-1:])]
             self._looks += looks_within(place, value)
             tensors += [part for _, part in places.walk(place, value) if torch.is_tensor(part)]
+        self._looks += (Look.at(Place(Outside(own)), own) for own in runner.generators)
+        self._looks += _looks_for_hooks(runner, scope)
         self._tensors = [(t, t.data, t.data.clone()) for t in tensors if t is not None]
         self._random_state = RandomState()
 
@@ -37,3 +42,16 @@ class Undo:
         for tensor, data, copy in self._tensors:
             tensor.data = data.copy_(copy) if data.shape == copy.shape else copy
         self._random_state.restore()
+
+
+def _looks_for_hooks(runner: Runner, scope: Scope) -> list[Look]:
+    """A hook may have been added since the trace, and the stage may add some itself."""
+    called = [member.fill(scope) for member in runner.members if isinstance(member, Submodule)]
+    parts = (part for m in called for part in (m.modules() if m._modules else (m,)))
+    tables = [table for part in parts if not is_scripted(part) for table in hook_tables(part)]
+    looks = [Look.at(Place(Outside(t)), t) for t in tables if runner.adds_hooks]
+    if hooks := [hook for table in tables if table for hook in table.values()]:
+        reach = Reach((), None)
+        found = (own for hook in hooks for own in reach.of(Place(Outside(hook)), hook)[0])
+        looks += (Look.at(f.place, f.holder, f.keys) for f in found if f.use is not Use.OBSERVES)
+    return looks
