@@ -48,7 +48,8 @@ def sample_stage(
     """Samples of what the server's stage reads and makes, and its nodes that drew at random."""
     program = division.program
     samples = {int(name): _sample(inputs[slot]) for name, slot in division.up.items()}
-    drew: set[int] = set()
+    own_generators = {s for r in division.residents if r.is_generator for s in r.steps}
+    drew = {n for n in division.remote.nodes if own_generators & set(program.units[n].steps)}
     generators = [RandomState()]
 
     def after_node(node: int, _: list[int], live: Tensors) -> None:

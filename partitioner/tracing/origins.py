@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -46,8 +46,14 @@ def is_users_file(filename: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_users_class(kind: Any) -> bool:
     """Whether the class was written in one of the user's own files, or in a notebook."""
-    home = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return is_users_file(home) if home else kind.__module__ not in sys.builtin_module_names
+    return is_users_module(sys.modules.get(kind.__module__), kind.__module__)
+
+
+def is_users_module(module: ModuleType | None, name: str) -> bool:
+    """A Python module that has no file is judged by its package, or else was made by the user."""
+    package = name.partition(".")[0]
+    home = getattr(module, "__file__", None) or getattr(sys.modules.get(package), "__file__", None)
+    return is_users_file(home) if home else package not in sys.builtin_module_names
 
 
 def _is_installed(filename: str) -> bool:

@@ -22,7 +22,12 @@ from partitioner.tracing import places
 from partitioner.tracing.bytecode import Use, mentions
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables, is_scripted
 from partitioner.tracing.looks import Look
-from partitioner.tracing.origins import is_models_file, is_users_class, is_users_file
+from partitioner.tracing.origins import (
+    is_models_file,
+    is_users_class,
+    is_users_file,
+    is_users_module,
+)
 from partitioner.tracing.places import ALL, ARGUMENTS, Outside, Place
 from partitioner.tracing.sandbox import Sandbox
 
@@ -174,7 +179,7 @@ class _Search:
         elif isinstance(value, type):
             self._class(value, depth)
         elif isinstance(value, types.ModuleType):
-            if is_users_file(getattr(value, "__file__", None) or "<frozen>"):
+            if is_users_module(value, value.__name__):
                 self._code(Place(Outside(vars(value), value.__name__)), vars(value), depth)
         elif isinstance(value, nn.Module) and not is_scripted(value) and self._reach.sandbox:
             self._foreign_module(place, value, depth)

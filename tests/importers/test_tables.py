@@ -146,6 +146,12 @@ def test_a_row_that_may_be_a_total_is_refused(tmp_path, row):
         imported(tmp_path, CHAIN + row)
 
 
+def test_a_last_row_that_is_the_exact_sum_of_three_times_is_refused(tmp_path):
+    text = "layer,forward_ms,output_bytes\nx,0,588\na,41,196\nb,88,196\nc,3,4\nend-to-end,132,4"
+    with pytest.raises(pt.PartitionerError, match="Row 6 is a total or an average"):
+        imported(tmp_path, text)
+
+
 @pytest.mark.parametrize(
     "rows",
     ["x,0,8\na,1,8\nb,2,8\nc,3,8", "x,0,8\na,1,8\nb,1,8\nc,1,16", "x,0,8\na,5,8\nb,7,8\nsum,1,8"],

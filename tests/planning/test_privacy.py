@@ -8,6 +8,7 @@ import partitioner as pt
 from partitioner.core.graph import Graph, Node, State, Tie
 from partitioner.core.privacy import kind_mixes, private_nodes
 from tests.planning.graphs import floats, slow_and_fast
+from tests.tracing.awkward import with_forward
 
 FAST = pt.Link(1e12)
 
@@ -179,3 +180,37 @@ def test_private_labels_reach_back_to_a_layer_that_mixes_and_point_out_their_cop
     plan = pt.plan(*autoencoder(), FAST, private="labels")
     assert plan.stages[2].nodes == ("3", "4", "loss")
     assert "add --private input" in " ".join(plan.notes)
+
+
+def stores_its_input(self, x):
+    self.last = x
+    return self.c(self.b(self.a(x)))
+
+
+def returns_its_input(self, x):
+    return self.c(self.b(self.a(x))), x
+
+
+def reads_its_last_input(self, x):
+    before, self.last = self.last, x
+    return self.c(self.b(self.a(x) + before))
+
+
+@pytest.mark.filterwarnings("ignore:The cut after")
+@pytest.mark.parametrize("forward", [stores_its_input, returns_its_input, reads_its_last_input])
+def test_the_head_hands_on_no_private_input_that_the_model_keeps_or_returns(forward):
+    x = torch.randn(4, 6)
+    model, whole = (with_forward(forward, last=torch.zeros(4, 6)).eval() for _ in range(2))
+    whole.load_state_dict(model.state_dict())
+    here = pt.profile(model, x, mode="inference", device="cpu", repeats=1, warmup=0)
+    head, tail = pt.split(model, x, at=pt.plan(here, here, FAST, at="b", private=["input"]))
+    for _ in range(2):
+        crossing = head(x)
+        assert not any(torch.equal(tensor, x) for tensor in crossing)
+        torch.testing.assert_close(tail(*crossing), whole(x))
+
+
+def test_a_product_that_adds_nothing_up_does_not_mix():
+    model = with_forward(lambda self, x: self.a(x[..., None] @ self.row), row=torch.randn(1, 6))
+    graph = pt.trace(model, torch.randn(4, 6))
+    assert {node.name: node.mixes for node in graph.nodes}["matmul"] is False
