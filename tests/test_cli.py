@@ -63,7 +63,7 @@ def test_plan_json_has_the_documented_keys(cli):
     assert (
         plan["total_s"]
         == min(cut["total_s"] for cut in plan["cuts"])
-        < min(plan["baselines"].values())
+        < min(plan["baselines"]["all_device_s"], plan["baselines"]["all_server_s"])
     )
     assert plan["range"]["from_bps"] < 2e7 < plan["range"]["to_bps"]
     assert "scaled ×20" in plan["sources"]["device"]

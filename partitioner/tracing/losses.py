@@ -106,9 +106,12 @@ class _Absent(torch.Tensor):
         raise OtherPath("The loss now reads an output that it did not read for the example.")
 
 
+_ABSENT = torch.empty(0).as_subclass(_Absent)
+
+
 class _Unread(Hole):
     def fill(self, scope: Scope) -> torch.Tensor:
-        return torch.empty(0).as_subclass(_Absent)
+        return _ABSENT
 
 
 def _without(template: Any, slots: set[int]) -> Any:

@@ -199,11 +199,14 @@ class Recorder:
         """Whether one step would do all that the call did. If it must and would not, escalate."""
         values, slots = self.journal.values, [slot for _, slot, _ in arguments.tensors]
         passed = {*slots, *measures_in(arguments.args), *measures_in(arguments.kwargs)}
+        # A module that only branches is better left open than trusted with the flags of a cache.
+        only_branches = call.whole_because and call.checked and not call.whole
+        returned = leaves(result) if only_branches else _outer_leaves(result)
         if any(s < call.values and values[s].source is None for s in call.used - passed):
             flaw = "uses a tensor that is not among its arguments"
         elif given and not _are_unchanged(given, arguments):
             flaw = "changes its arguments"
-        elif any(map(_is_untraced_number, _outer_leaves(result))):
+        elif any(map(_is_untraced_number, returned)):
             flaw = "returns a number"
         else:
             return True

@@ -184,6 +184,9 @@ def test_a_modules_own_train_runs_on_either_side(at):
     ],
 )
 def test_a_layer_of_the_tail_may_have_its_own_generator(generator, draw):
+    if generator is torch.Generator and "__reduce__" not in vars(generator):
+        pytest.skip("this torch cannot copy a generator")
+
     class Noise(nn.Module):
         def __init__(self):
             super().__init__()

@@ -145,7 +145,8 @@ def test_a_buffer_that_training_rebinds_is_fetched_and_saved():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_language_model_decodes_with_the_callers_cache():
-    hf = pytest.importorskip("transformers")
+    # Earlier versions make the mask for several new tokens with vmap, which stays whole.
+    hf = pytest.importorskip("transformers", minversion="5")
     config = hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=30, initializer_range=0.5)
     ids = torch.arange(8)[None]
 

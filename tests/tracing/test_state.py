@@ -96,7 +96,8 @@ def test_calls_that_overlap_each_reach_their_own_arguments():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("start", ["empty", "filled"])
 def test_a_language_model_decodes_with_its_own_cache(start):
-    hf = pytest.importorskip("transformers")
+    # Earlier versions make the mask for several new tokens with vmap, which stays whole.
+    hf = pytest.importorskip("transformers", minversion="5")
     torch.manual_seed(0)
     config = hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=30, initializer_range=0.5)
     model, ids = hf.GPT2LMHeadModel(config).eval(), torch.randint(30, (1, 8))
