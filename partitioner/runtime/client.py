@@ -180,7 +180,7 @@ class Client:
             )
         self._tail.check_changes(training=mode == "training")
         self.set_mode(mode)
-        self._tail.send_changes()
+        self._tail.send_changes(mode)
 
     def _new_call(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Resumable:
         send = functools.partial(self._tail.send, "Run")

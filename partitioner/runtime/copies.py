@@ -14,7 +14,9 @@ def copy_of(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
     `copies` maps the id of each tensor that is to be shared to that tensor.
     """
     for module in model.modules():
-        computed = (v for v in vars(module).values() if torch.is_tensor(v) and not v.is_leaf)
+        # An RNN also lists its weights.
+        held = (*vars(module).values(), *getattr(module, "_flat_weights", ()))
+        computed = (value for value in held if torch.is_tensor(value) and not value.is_leaf)
         copies |= {id(tensor): tensor.detach() for tensor in computed}
     twin = copy.deepcopy(model, copies)
     _mend_scripted(model, twin, copies)

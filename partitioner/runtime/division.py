@@ -18,10 +18,10 @@ from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.tracing.cutting import Cut, same_cut, stages_at
 from partitioner.tracing.layers import Names, is_predictable, is_scripted
 from partitioner.tracing.optimizers import group_settings
-from partitioner.tracing.places import LOSS, MODEL, Place, Roots
+from partitioner.tracing.places import LOSS, MODEL, Place, Roots, walk
 from partitioner.tracing.route import Call, Route
 from partitioner.tracing.stages import Runner, Shapes, Tensors
-from partitioner.tracing.templates import OtherPath, Scope, State
+from partitioner.tracing.templates import OtherPath, Scope, State, Submodule
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31
@@ -81,14 +81,20 @@ class Division(Route):
         self.read_state = [resident.place for resident in kept if resident.is_read]
         self.write_only_state = [resident.place for resident in kept if not resident.is_read]
         # The statistics of torch's own layers are treated as weights are, and come with a fetch.
-        tree = Scope(recording.model, {}, {})
-        buffers = [
+        written = self._buffers_among(self.remote.changing)
+        self.server_state: list[Place] = [*self.read_state, *self.write_only_state, *written]
+        # Those that a step is handed, where others lie in a module that is called whole.
+        self.loose_buffers = self._buffers_among(self.remote.members)
+
+    def _buffers_among(self, members: Iterable[State | Submodule]) -> list[Place]:
+        tree = Scope(self.program.recording.model, {}, {})
+        return [
             self.place_at(state.path[:-1]).child("_buffers").child(state.path[-1])
-            for state in self.remote.changing
-            if state.path[-1] in (module := tree.module(state.path[:-1]))._buffers
+            for state in members
+            if isinstance(state, State)
+            and state.path[-1] in (module := tree.module(state.path[:-1]))._buffers
             and not is_predictable(module)
         ]
-        self.server_state: list[Place] = [*self.read_state, *self.write_only_state, *buffers]
 
     def blueprint(self) -> Blueprint:
         """What the other side checks its own division against."""
@@ -222,8 +228,18 @@ def divide(traced: TracedWorkload, at: Cut, mode: Mode) -> dict[Mode, Division]:
         except PartitionerError:
             return divisions  # The error comes again if the client is asked to evaluate.
         same = same_cut(other.program, own.program, stages, at)
-        divisions["inference"] = Division(other, same or all_on_the_device(other))
+        evaluating = Division(other, same or all_on_the_device(other))
+        if _reads_what_training_keeps(evaluating, own, traced.roots):
+            evaluating = Division(other, all_on_the_device(other))
+        divisions["inference"] = evaluating
     return divisions
+
+
+def _reads_what_training_keeps(division: Division, training: TracedMode, roots: Roots) -> bool:
+    """Whether the server would take a plain tensor for a constant that training writes to."""
+    recording = training.program.recording
+    kept = {id(part) for p in recording.state for _, part in walk(p, p.get(roots))}
+    return not kept.isdisjoint(map(id, division.constants))
 
 
 def all_on_the_device(traced: TracedMode) -> list[list[int]]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.profile import Mode
 from partitioner.runtime import values
 from partitioner.runtime.changes import ModelWatch, refuse_change
 from partitioner.runtime.division import Division, Named
@@ -55,6 +56,7 @@ class Mirror:
         # Tensors of the server's state that are here, with their places and versions.
         self._here: list[tuple[Place, torch.Tensor, int]] = []
         self._unsent: set[Place] = set()
+        self._waiting: set[Place] = set()
         self._ever_sent: dict[Place, None] = {}
         self.model = ModelWatch(roots)
 
@@ -93,14 +95,20 @@ class Mirror:
                 continue  # If the server's own differs, the test of what both compute shows that.
         return entries, tensors
 
-    def changed_entries(self) -> tuple[list[Entry], Named]:
-        """What the user has changed. Raises if the server cannot follow. Once sent, call `sent`."""
+    def changed_entries(self, mode: Mode) -> tuple[list[Entry], Named]:
+        """What the user has changed. Raises if the server cannot follow. Once sent, call `sent`.
+
+        A buffer that crosses with every call in this mode waits until the other mode needs it.
+        """
         changes = [*self._layers.changes(), *self._state.changes()]
         for place in (*self._unsent, *self._written()):
             changes.append(Change(place, MISSING, place.get(self._roots)))
         tensors: Named = {}
         entries = []
-        for place, change in {change.place: change for change in changes}.items():
+        routes = [d for d in self._divisions if d.traced.mode == mode]
+        self._waiting = {c.place for c in changes if all(c.place in d.state_places for d in routes)}
+        self._unsent |= self._waiting
+        for place, change in {c.place: c for c in changes if c.place not in self._waiting}.items():
             try:
                 self._check_reaches_the_copy(place)
                 entries.append(self._entry(place, tensors))
@@ -140,7 +148,7 @@ class Mirror:
     def sent(self) -> None:
         """The server has taken the changes."""
         self._here = []
-        self._unsent.clear()
+        self._unsent = set(self._waiting)
         self.follow(self._divisions)
 
     def take(self, entries: list[Entry]) -> None:

@@ -10,7 +10,7 @@ from partitioner.runtime.division import Division
 from partitioner.tracing import places
 from partitioner.tracing.layers import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
 from partitioner.tracing.looks import Look, looks_within
-from partitioner.tracing.places import MISSING, Outside, Place, Roots
+from partitioner.tracing.places import MISSING, MODEL, Outside, Place, Roots
 from partitioner.tracing.steps import Step
 from partitioner.tracing.templates import Submodule
 
@@ -57,6 +57,10 @@ def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
     for division in divisions:
         for step in division.remote_steps:
             looks += _again(division.program.recording.settings.get(step, ()), roots)
+        for place in division.loose_buffers:
+            looks.append(
+                Look.at(Place(MODEL, place.keys[:-1]), place.holder(roots), place.keys[-1:])
+            )
         for place in division.server_state:
             if (holder := place.holder(roots)) is not MISSING:
                 looks.append(Look.at(Place(place.root, place.keys[:-1]), holder, place.keys[-1:]))

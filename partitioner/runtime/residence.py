@@ -75,6 +75,13 @@ class Residence:
         self.follow(self._divisions)
         return entries
 
+    def detach(self) -> None:
+        """Cut the state off from a graph that is spent. A client's `detach_()` shows no change."""
+        for place in (place for division in self._divisions for place in division.read_state):
+            for _, part in places.walk(place, place.get(self._roots)):
+                if isinstance(part, torch.Tensor) and part.grad_fn and not part._is_view():
+                    part.detach_()
+
     def _numbered(self, tensor: torch.Tensor) -> Tree:
         if tensor not in self._numbers:
             self._numbers[tensor] = next(self._count)

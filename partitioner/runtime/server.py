@@ -143,7 +143,7 @@ class Server:
         """Do now what the first client would otherwise wait for."""
         traced, work = self._traced, self._traced.work
         move_modules(work, traced.device)
-        self._machine, self._weights = describe_machine(traced.device), traced.weights
+        self._machine = describe_machine(traced.device)
         self._cannot: dict[Mode, PartitionerError] = {}
         self._updates: Updates = {}
         for mode in get_args(Mode):
@@ -155,6 +155,7 @@ class Server:
                 self._cannot[mode] = error
         if len(self._cannot) > 1:
             raise self._cannot["inference"]
+        self._weights = traced.weights
 
     @collector_paused()
     def _open(self, message: memoryview) -> Message:

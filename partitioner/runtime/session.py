@@ -272,6 +272,7 @@ class Session:
             self._model.zero_grad()
             raise
         update(self._optimizer)
+        self._residence.detach()
         self._steps += 1
 
     def fetch(self, request: Fetch) -> Message:

@@ -105,10 +105,10 @@ class RemoteTail:
         if self._mirror:
             self._mirror.model.check(training=training)
 
-    def send_changes(self) -> None:
+    def send_changes(self, mode: Mode) -> None:
         """Give the server what the user has changed since the last call, or raise."""
         if self._mirror:
-            entries, tensors = self._mirror.changed_entries()
+            entries, tensors = self._mirror.changed_entries(mode)
             if entries:
                 self.send("Put", self.pack(Put(self.key, entries), tensors))
                 self._mirror.sent()

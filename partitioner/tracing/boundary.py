@@ -70,6 +70,7 @@ def _is_input(route: Route, tensor: int) -> bool:
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
     """Saving or pickling a small view would take its whole storage along."""
-    if tensor.layout != torch.strided:
+    # Inside `torch.func` a tensor has no storage.
+    if tensor.layout != torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return tensor
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

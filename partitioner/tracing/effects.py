@@ -110,6 +110,7 @@ class Aftermath:
     def finish(self) -> None:
         """The loss has run too, and nothing has been undone yet."""
         journal = self._journal
+        self._note_written_constants()
         changed = changed_entries(journal.touches)
         for entry in changed:
             if not entry.is_traced:

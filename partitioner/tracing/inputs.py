@@ -134,6 +134,8 @@ class Pattern:
         given = leaves_by_name(values)
         for name, kind in self.numbers.items():
             number: Any = plain(given.get(name))
+            if isinstance(number, torch.Tensor):
+                raise OtherPath(f"The example had a number as {name}, and this call has a tensor.")
             if isinstance(number, kind) and not isinstance(number, bool):
                 given[name] = as_tensor(plain(number))
         tensors = {}

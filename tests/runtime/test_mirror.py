@@ -118,6 +118,97 @@ def test_state_in_any_container_is_current_and_can_be_copied():
         assert_close(list(kept.recent), list(whole[1].recent))
 
 
+def test_a_buffer_that_a_container_reads_may_be_replaced():
+    def build():
+        model = with_forward(lambda self, x: self.b(self.a(x)) @ self.prototypes.T)
+        model.register_buffer("prototypes", torch.randn(3, 6))
+        return model.eval()
+
+    with served(build, at="a") as (remote, model, whole):
+        model.prototypes = whole.prototypes = X
+        assert_close(remote(X), whole(X))
+
+
+def rebinding(self, mean):
+    self.centre = 0.9 * self.centre + mean
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+@pytest.mark.parametrize("update", [rebinding, lambda self, mean: self.centre.add_(mean)])
+def test_evaluation_reads_what_only_training_updates(update, is_buffer):
+    def forward(self, x):
+        y = self.b(self.a(x))
+        if self.training:
+            update(self, y.detach().mean(0))
+        return y - self.centre
+
+    def build():
+        model = with_forward(forward)
+        (model.register_buffer if is_buffer else model.__setattr__)("centre", torch.zeros(6))
+        return model
+
+    with served(build, at="a", **TRAINING) as (remote, _, whole):
+        sent = sent_by(remote)
+        for _ in range(2):
+            sent.clear()
+            for _ in range(2):
+                remote.train().step(X, labels=Y), step(whole.train(), X, labels=Y)
+            assert [name for name, _ in sent] == ["Run"] * 2
+            with torch.no_grad():
+                assert_close(remote.eval()(X), whole.eval()(X))
+
+
+def test_connecting_leaves_the_losss_state_alone_and_training_updates_it():
+    class Balanced(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(6))
+
+        def forward(self, output, labels):
+            self.seen += torch.bincount(labels, minlength=6)
+            return F.cross_entropy(output + self.seen.log1p(), labels)
+
+    model, other, whole = (seeded(around(training=True)) for _ in range(3))
+    own, plain = Balanced(), Balanced()
+    with (
+        pt.Server(other, X, device="cpu", **TRAINING | {"loss": Balanced()}) as server,
+        pt.connect(server.address, model, X, at="0", **TRAINING | {"loss": own}) as remote,
+    ):
+        for _ in range(3):
+            expected = step(whole, X, labels=Y, loss=plain)
+            assert remote.step(X, labels=Y) == pytest.approx(expected)
+    assert_close(own.seen, plain.seen)
+
+
+def test_state_may_be_detached_in_place():
+    class Leaky(nn.Module):
+        potential = 0.0
+
+        def forward(self, x):
+            self.potential = self.potential / 2 + x
+            return self.potential.tanh()
+
+    with served(around(Leaky, True), at="0", **TRAINING) as (remote, model, whole):
+        for _ in range(3):
+            assert remote.step(X, labels=Y) == pytest.approx(step(whole, X, labels=Y))
+            model[1].potential.detach_(), whole[1].potential.detach_()
+
+
+def test_an_rnn_may_have_parametrized_weights():
+    def build():
+        rnn = nn.utils.parametrizations.weight_norm(nn.LSTM(6, 6), "weight_hh_l0")
+        return with_forward(lambda self, x: self.rnn(self.a(x))[0], rnn=rnn)
+
+    with served(build, at="a", **TRAINING) as (remote, _, whole):
+        for _ in range(3):
+            assert remote.step(X, labels=Y) == pytest.approx(step(whole, X, labels=Y))
+
+
+def test_a_server_refuses_a_lazy_model():
+    with pytest.raises(pt.PartitionerError, match="has no weights yet"):
+        pt.Server(nn.Sequential(nn.LazyLinear(6), nn.ReLU()), X, device="cpu")
+
+
 def test_a_model_whose_cache_has_grown_connects_again():
     class Positions(nn.Module):
         def __init__(self):

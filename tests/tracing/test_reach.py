@@ -327,3 +327,22 @@ def test_hooks_that_the_first_call_adds_are_added_once():
     for _ in range(2):
         assert_close(tail(*head(X)), whole(X))
     assert_close(model(X), whole(X))
+
+
+def test_state_may_start_as_a_float_and_become_a_tensor():
+    def middle(self, y):
+        self.potential = self.potential / 2 + y
+        return self.potential
+
+    model, whole = (around(middle, potential=0.0) for _ in range(2))
+    head, tail = pt.split(model, (X,), at="a")
+    for _ in range(2):
+        for _ in range(3):
+            assert_close(tail(*head(X)), whole(X))
+        model.potential = whole.potential = 0.0
+
+
+def test_halves_work_inside_function_transforms():
+    model = around(lambda self, y: y.tanh())
+    head, tail = pt.split(model, (X,), at="a")
+    assert_close(torch.func.jacrev(lambda x: tail(*head(x)))(X), torch.func.jacrev(model)(X))
