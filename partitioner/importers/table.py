@@ -12,21 +12,25 @@ from partitioner.core.profile import Mode, Profile, Timing
 from partitioner.core.spreadsheets import as_text, to_csv
 from partitioner.importers.cells import Cells, read_cells
 from partitioner.importers.columns import SIZES, TIMES, Column, find_columns, layers_named
+from partitioner.importers.containers import parent_of, without_containers
 from partitioner.importers.layers import Layer, build_profile
 from partitioner.importers.numbers import NumberReader
-from partitioner.importers.totals import Row, split_off_totals
+from partitioner.importers.totals import Row, without_totals
 
 _INPUT_NAME = re.compile(r"input|data|image|^(x|in)$", re.IGNORECASE)
 # The input, of no size, that an exported node reads if it reads nothing.
 _NOTHING = "(nothing)"
+# An exported row: its name, times, output bytes, parameter bytes and inputs.
+_Entry = tuple[str, Timing, int, int, list[str]]
 
 
 def read_table(path: PathLike, mode: Mode | None) -> Profile:
     """With no `mode`, a table is for training if it has backward times."""
     cells = read_cells(path)
     columns, unread = find_columns(cells, may_train=mode != "inference")
-    rows, totals = split_off_totals(_read_rows(cells, columns))
-    notes = [f"{total.where} adds up other rows, and is left out." for total in totals]
+    rows, container_notes = without_containers(_read_rows(cells, columns))
+    rows, total_notes = without_totals(rows)
+    notes = container_notes + total_notes
     if unread:
         notes.append(f"These columns are not read: {some_of(unread, 10)}.")
 
@@ -92,9 +96,7 @@ def export_table(profile: Profile, path: PathLike) -> None:
     sources = [
         t.name if t.producer is None else graph.nodes[t.producer].name for t in graph.tensors
     ]
-    entries: list[tuple[str, Timing, int, int, list[str]]] = [
-        (t.name, Timing(0.0), t.size_bytes, 0, []) for t in graph.inputs
-    ]
+    entries: list[_Entry] = [(t.name, Timing(0.0), t.size_bytes, 0, []) for t in graph.inputs]
     for node, timing, made in zip(graph.nodes, profile.timings, graph.products, strict=True):
         if timing:
             inputs = list(dict.fromkeys(sources[tensor] for tensor in node.inputs)) or [_NOTHING]
@@ -107,6 +109,7 @@ def export_table(profile: Profile, path: PathLike) -> None:
         raise PartitionerError(
             f"The name {spaced!r} has a space, so the inputs column cannot hold it."
         )
+    needs_inputs = not is_chain or _may_be_misread(entries)
     rows: list[dict[str, Any]] = [
         {"layer": name, "forward_ms": timing.forward_s * 1e3}
         | (
@@ -116,12 +119,29 @@ def export_table(profile: Profile, path: PathLike) -> None:
         )
         | {"output_bytes": size_bytes}
         | ({} if graph.nodes[0].parameter_bytes is None else {"parameter_bytes": weight_bytes})
-        | ({} if is_chain else {"inputs": " ".join(inputs)})
+        | ({"inputs": " ".join(inputs)} if needs_inputs else {})
         for name, timing, size_bytes, weight_bytes, inputs in entries
     ]
     save_table(
         path, _to_xlsx(rows) if Path(path).suffix.lower() == ".xlsx" else to_csv(rows).encode()
     )
+
+
+def _may_be_misread(chain: list[_Entry]) -> bool:
+    """Whether, without its inputs, a layer could be taken for a container or a total."""
+    rows = [
+        Row("", name, [], {"forward": timing.forward_s, "output": size_bytes}, None)
+        for name, timing, size_bytes, _, _ in chain
+    ]
+    names = {row.name for row in rows}
+    # By their names alone, since people replace an export's times.
+    if any(parent_of(name, names) for name in names):
+        return True
+    try:
+        _, notes = without_totals(rows)
+    except PartitionerError:
+        return True
+    return bool(notes)
 
 
 def _to_xlsx(rows: list[dict[str, Any]]) -> bytes:

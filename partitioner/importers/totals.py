@@ -10,6 +10,10 @@ chance, three further signs are counted:
 
 With two signs it is a total, with none it is a layer, and with one the user is asked. So is the
 user about a first or last row that is, to the last digit, the sum of three different times.
+
+A total that was timed on its own is only about the sum, which a layer's time is more often. So it
+is left out only if its name says what it is. Under another name, at either end of the table, the
+user is asked if its size is not its own either, and is otherwise told that it counts as a layer.
 """
 
 import math
@@ -19,13 +23,24 @@ from typing import NamedTuple
 
 from partitioner.core.errors import PartitionerError
 from partitioner.importers.columns import SIZES, TIMES
+from partitioner.importers.headings import time_units, words_of
 
 # A spreadsheet adds exact figures and saves rounded ones.
 _ROUNDING = 0.02
+# A whole that is timed on its own has noise, and includes what happens between its parts.
+_LEAST_OF_SUM = 0.95
+_MOST_OF_SUM = 1.15
+# Beyond this multiple of all the others' time, only its name makes a row suspect.
+_MOST_OF_SUM_IF_DOUBTFUL = 1.5
 _SEVERAL_TIMES = 3
 _MANY_TIMES = 4
 _SUM_NAME = re.compile(r"(sum|\u03c3|∑)?:?")
-_NEVER_A_LAYER = re.compile(r"((grand|sub)[- ]?)?totals?:?|average:?")
+_TOTAL_WORD = re.compile(r"\b(((grand|sub) ?)?totals?|overall|end ?(to|2) ?end|e2e|whole|wall)\b")
+# Words that can stand beside one of those without making it a layer's name, as `loss` does.
+_FILLERS = frozenset(
+    {"time", "latency", "runtime", "clock", "elapsed", "measured", "in", "per", "batch", "step"}
+    | {"forward", "fwd", "pass", "inference", "training", "model", "network"}
+)
 
 
 class Row(NamedTuple):
@@ -36,6 +51,10 @@ class Row(NamedTuple):
     inputs: list[str]
     figures: dict[str, float]
     fault: PartitionerError | None
+
+    @property
+    def forward_s(self) -> float:
+        return self.figures.get("forward", 0.0)
 
 
 class _Sums:
@@ -61,9 +80,81 @@ class _Sums:
         )
 
 
-def split_off_totals(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    """The layers, and the totals. A row that reads another or is read by one is a layer."""
+def is_about(whole_s: float, parts_s: float) -> bool:
+    """Whether `whole_s` could be the time of parts that add up to `parts_s`, timed together."""
+    return _LEAST_OF_SUM * parts_s <= whole_s <= _MOST_OF_SUM * parts_s
+
+
+def unconnected(rows: list[Row]) -> set[str]:
+    """The names of the rows that read no row, and that no row reads."""
     read = {name for row in rows for name in row.inputs}
+    return {row.name for row in rows if not row.inputs and row.name not in read}
+
+
+def without_totals(rows: list[Row]) -> tuple[list[Row], list[str]]:
+    """The layers, and notes. A row that reads another or is read by one is a layer."""
+    candidates = unconnected(rows)
+    layers, totals = _split_off_sums(rows, candidates)
+    doubts = []
+    # A total stands last or first, and the first place is before or after the input.
+    for index in (-1, 0, 1):
+        if len(layers) <= _SEVERAL_TIMES or layers[index].name not in candidates:
+            continue
+        row = layers[index]
+        others = [other for other in layers if other is not row]
+        others_s = sum(other.forward_s for other in others)
+        if not others_s or row.forward_s < _LEAST_OF_SUM * others_s:
+            continue
+        is_named = not row.name or bool(_TOTAL_WORD.search(" ".join(words_of(row.name))))
+        if is_named and is_about(row.forward_s, others_s):
+            totals.append(layers.pop(index))
+        elif is_named:
+            raise _refusal(row)
+        # Under any other name, the first row is the input, whose time is data loading.
+        elif index != 0 and _may_be_whole(row, others, others_s):
+            if not _has_own_size(row, others):
+                raise _refusal(row)
+            doubts.append(
+                f"{row.where}, {row.name!r}, takes about as long as all other rows together, and "
+                "counts as a layer. Delete it if it is a total."
+            )
+    return layers, [f"{row.where} adds up other rows, and is left out." for row in totals] + doubts
+
+
+def _may_be_whole(row: Row, others: list[Row], others_s: float) -> bool:
+    times = {other.forward_s for other in others if other.forward_s}
+    return len(times) >= _SEVERAL_TIMES and row.forward_s <= _MOST_OF_SUM_IF_DOUBTFUL * others_s
+
+
+def _has_own_size(row: Row, others: list[Row]) -> bool:
+    """Whether its size is none that a total gives: nothing, the model's output's, or the sum."""
+    sizes = [other.figures.get("output", 0.0) for other in others]
+    return not any(
+        math.isclose(row.figures.get("output", 0.0), size, rel_tol=_ROUNDING)
+        for size in (0.0, sizes[-1], sum(sizes), sum(sizes[1:]))
+    )
+
+
+def _names_a_total(name: str) -> bool:
+    """Whether a name, such as `Total time (ms)`, says that and nothing else."""
+    rest, found = _TOTAL_WORD.subn(" ", " ".join(words_of(name)))
+    words = rest.split()
+    return bool(found) and set(words) <= _FILLERS.union(time_units(words))
+
+
+def _is_never_a_layer(name: str) -> bool:
+    return _names_a_total(name) or words_of(name) == ["average"]
+
+
+def _refusal(row: Row) -> PartitionerError:
+    return PartitionerError(
+        f"{row.where} is a total or an average, to judge by its name or its figures. "
+        f"Delete it or, if {row.name!r} is a layer, name what it reads in the column inputs."
+    )
+
+
+def _split_off_sums(rows: list[Row], candidates: set[str]) -> tuple[list[Row], list[Row]]:
+    """The other rows, and those that add up the rows next to them."""
     layers: list[Row] = []
     totals: list[Row] = []
     # A total covers the rows above it, with or without the input, or those since the last total.
@@ -72,20 +163,16 @@ def split_off_totals(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     for row in rows[1:]:
         below.add(row)
     for row in rows:
-        if not row.inputs and row.name not in read:
+        if row.name in candidates:
             ranges = [above, after_input, section] if layers else [below]
             at_edge = row is rows[0] or row is rows[-1]
             signs = max(_signs(row, sums, at_edge) for sums in ranges)
-            if signs >= 2:
+            if signs >= 2 or _is_timed_total(row, ranges, below):
                 totals.append(row)
                 section = _Sums()
                 continue
-            if signs or _NEVER_A_LAYER.fullmatch(row.name.lower()):
-                raise PartitionerError(
-                    f"{row.where} is a total or an average, to judge by its name or its figures. "
-                    f"Delete it or, if {row.name!r} is a layer, name what it reads in the column "
-                    "inputs."
-                )
+            if signs or _is_never_a_layer(row.name):
+                raise _refusal(row)
         above.add(row)
         section.add(row)
         if layers:
@@ -94,12 +181,21 @@ def split_off_totals(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     return layers, totals
 
 
+def _is_timed_total(row: Row, ranges: list[_Sums], after_first: _Sums) -> bool:
+    """Whether a row is named as a total, and takes about as long as a range or as all the rest."""
+    if not row.forward_s or not _names_a_total(row.name):
+        return False
+    rest_s = after_first.figures["forward"] - row.forward_s
+    sums_s = [rest_s, *(sums.figures["forward"] for sums in ranges)]
+    return any(is_about(row.forward_s, sum_s) for sum_s in sums_s)
+
+
 def _signs(row: Row, sums: _Sums, at_edge: bool) -> int:
     """How many signs say that `row` stands for the rows that `sums` holds."""
     if not row.figures.get("forward"):
         return 0
     name = row.name.lower()
-    named = bool(_SUM_NAME.fullmatch(name) or _NEVER_A_LAYER.fullmatch(name))
+    named = bool(_SUM_NAME.fullmatch(name)) or _is_never_a_layer(name)
     many = len(sums.forward_times) >= _MANY_TIMES
     if sums.match(row, TIMES):
         # Two neighbours often take the same time.

@@ -1,4 +1,4 @@
-"""What the lines above a trace's numbers say about its columns."""
+"""What the lines around a trace's numbers say about its columns."""
 
 import re
 from typing import Literal, NamedTuple
@@ -10,8 +10,15 @@ from partitioner.importers.headings import time_units, words_of
 Line = tuple[int, str]
 Role = Literal["time", "rate"]
 
+_DURATION_WORDS = frozenset({"duration", "durations", "dur", "dauer", "durée", "duración"})
+# Words for a time that need not be when a rate starts, nor how long it lasts.
+_OTHER_TIMES = frozenset(
+    {"interval", "period", "length", "len", "span", "window", "slot", "step", "hold", "dwell"}
+    | {"delta", "dt", "δt", "diff", "gap", "end", "stop", "until", "rtt", "latency", "delay"}
+)
 _ROLE_NAMED: dict[str, Role] = {
     **dict.fromkeys(("t", "ts", "time", "timestamp", "elapsed"), "time"),
+    **dict.fromkeys(_DURATION_WORDS, "time"),
     **dict.fromkeys(("rate", "bitrate", "bandwidth", "bw", "throughput", "goodput"), "rate"),
     **dict.fromkeys(("speed", "capacity"), "rate"),
 }
@@ -35,13 +42,22 @@ class Column(NamedTuple):
 
     role: Role
     factor: float | None
+    holds_durations: bool = False
 
 
-def read_header(lines: list[Line], count: int) -> list[Column]:
-    """What each of `count` columns holds. With no header, they are a time and then a rate."""
+def find_header(titles: list[Line], count: int) -> Line | None:
+    """The last of the lines above the numbers that is about `count` columns."""
+    return next((line for line in reversed(titles) if _is_header(line[1], count)), None)
+
+
+def read_header(titles: list[Line], comments: list[Line], count: int) -> list[Column]:
+    """What each of `count` columns holds. With no header, they are a time and then a rate.
+
+    `titles` stand above the numbers, and `comments` among or below them.
+    """
     roles: list[Role] = ["time", "rate"]
     columns = [Column(role, None) for role in roles[:count]]
-    header = next((line for line in reversed(lines) if _is_header(line[1], count)), None)
+    header = find_header(titles, count)
     if header:
         number, text = header
         headings = [text] if count == 1 else _headings(text)
@@ -56,7 +72,7 @@ def read_header(lines: list[Line], count: int) -> list[Column]:
                 f"unless it is Mahimahi's, one of rates. {_ADVICE}"
             )
     if any(column.factor is None for column in columns):
-        for number, text in lines:
+        for number, text in titles + comments:
             if (number, text) != header and _has_unit(_QUANTITY.sub("", text)):
                 raise PartitionerError(
                     f"Line {number} is {text[:60]!r}, which names a unit outside the header. "
@@ -78,6 +94,9 @@ def time_and_rate(headings: list[str], number: int) -> list[int]:
             roles.add("time")
         for role in roles:
             found[role].append(position)
+    # Times say when each rate starts, which makes durations beside them needless.
+    starts = [p for p in found["time"] if _DURATION_WORDS.isdisjoint(words_of(headings[p]))]
+    found["time"] = starts or found["time"]
     for role, positions in found.items():
         if len(positions) != 1:
             raise PartitionerError(
@@ -118,15 +137,28 @@ def _column(heading: str, usual: Role, number: int) -> Column:
     is_scaled = any(re.match(r"[x×]?\d+(?!g\b)", word) for word in words)
     if not is_scaled and len(rates) + len(times) == 1:
         if times and "rate" not in named and "/" not in heading and "per" not in words:
-            return Column("time", times.pop())
+            return _time_column(heading, times.pop(), number)
         if rates and (factor := _rate_factor(rates[0])):
             return Column("rate", factor)
     if len(named) <= 1 and _PLAIN_WORDS.issuperset(words):
-        return Column(named.pop() if named else usual, None)
+        role = named.pop() if named else usual
+        return _time_column(heading, None, number) if role == "time" else Column(role, None)
     raise PartitionerError(
         f"Line {number} has the heading {heading[:60]!r}, whose unit is not a known one of time "
         f"or rate. {_ADVICE}"
     )
+
+
+def _time_column(heading: str, factor: float | None, number: int) -> Column:
+    words = words_of(heading)
+    holds_durations = not _DURATION_WORDS.isdisjoint(words)
+    if not holds_durations and not _OTHER_TIMES.isdisjoint(words):
+        raise PartitionerError(
+            f"Line {number} has the heading {heading[:60]!r}, which does not say what its times "
+            "are. Head them like time_s if each rate starts then, or like duration_s if it lasts "
+            "that long."
+        )
+    return Column("time", factor, holds_durations)
 
 
 def _rate_factor(unit: re.Match[str]) -> float | None:

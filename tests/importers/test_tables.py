@@ -147,7 +147,7 @@ def test_a_row_that_may_be_a_total_is_refused(tmp_path, row):
 
 
 def test_a_last_row_that_is_the_exact_sum_of_three_times_is_refused(tmp_path):
-    text = "layer,forward_ms,output_bytes\nx,0,588\na,41,196\nb,88,196\nc,3,4\nend-to-end,132,4"
+    text = "layer,forward_ms,output_bytes\nx,0,588\na,41,196\nb,88,196\nc,3,4\nGesamt,132,4"
     with pytest.raises(pt.PartitionerError, match="Row 6 is a total or an average"):
         imported(tmp_path, text)
 
@@ -158,6 +158,84 @@ def test_a_last_row_that_is_the_exact_sum_of_three_times_is_refused(tmp_path):
 )
 def test_layers_that_resemble_totals_stay(tmp_path, rows):
     assert len(imported(tmp_path, "layer,forward_ms,output_bytes\n" + rows).graph.nodes) == 3
+
+
+HEAD = "layer,forward_ms,output_bytes\ninput,0,6000\n"
+FEATURES = "features.0,10,8000\nfeatures.1,2,8000\nfeatures.2,7,2000\n"
+HEADS = "head.0.fc,5,400\nhead.0.act,1,40\n"
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        f"{FEATURES}features,19,2000\n{HEADS}head.0,6,40\nhead,6,40\n",
+        f"features,20.5,2000\n{FEATURES}head,7.1,40\nhead.0,6.5,40\n{HEADS}",
+        f",27,40\nfeatures,20,2000\n{FEATURES}head,0,0\nhead.0,6.5,40\n{HEADS}",
+        f"{FEATURES}{HEADS}head,6.2,40\nhead.0,,\n",
+        f"{FEATURES}{HEADS}Total time,26,40\n",
+        f"{FEATURES}{HEADS}Total (ms),26,0\n",
+        f"{FEATURES}{HEADS}Total with overhead,28,123\n",
+        f"{FEATURES}{HEADS}Total,25,\nend-to-end,27,\n",
+        f"End-to-end latency,26,40\n{FEATURES}{HEADS}",
+    ],
+)
+def test_containers_and_timed_totals_are_left_out(tmp_path, rows):
+    clean, found = imported(tmp_path, HEAD + FEATURES + HEADS), imported(tmp_path, HEAD + rows)
+    assert (found.graph, found.total_s) == (clean.graph, pytest.approx(0.025))
+    assert found.notes and all("left out" in note for note in found.notes)
+
+
+def test_an_input_that_loads_as_long_as_the_model_runs_is_no_total(tmp_path):
+    found = imported(tmp_path, HEAD.replace("input,0", "input,20") + FEATURES)
+    assert found.notes == ("input is an input, so its time counts as 0.",)
+
+
+def test_each_call_of_a_container_holds_its_own_children(tmp_path):
+    rows = "t,3.1,8\nt.a,1,9\nt.b,2,8\nt#2,9.2,8\nt.a#2,4,9\nt.b#2,5,8\n"
+    assert imported(tmp_path, HEAD + rows).total_s == pytest.approx(0.012)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        (f"features,26,2000\n{FEATURES}", "Row 3, 'features', takes 26.0 ms .* 19.0 ms"),
+        (f"features,90,2000\n{FEATURES}", "If its time includes theirs"),
+        ("conv,2,80\nconv.relu,2,80\n", "If it is a layer of its own"),
+        (f"{FEATURES}Total time,40,7\n", "Row 6 is a total"),
+        (f"{FEATURES}Total with loading,40,7\n", "Row 6 is a total"),
+        (f"{FEATURES}Gesamtzeit,20,2000\n", "Row 6 is a total"),
+        (f"AlexNet,20,2000\n{FEATURES}", "Row 3 is a total"),
+    ],
+)
+def test_doubtful_containers_and_totals_are_refused(tmp_path, rows, cause):
+    with pytest.raises(pt.PartitionerError, match=cause):
+        imported(tmp_path, HEAD + rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "total_s", "notes"),
+    [
+        ("conv,10,80\nconv.relu,2,80\n", 0.012, 1),
+        ("b,12.3,80\nb.conv,10,80\nb.conv.relu,1,80\nb.pool,1,80\n", 0.012, 2),
+        (f"{FEATURES}fc,20,40\n", 0.039, 1),
+        (f"input.norm,1,6000\n{FEATURES}total_loss,1,4\n", 0.021, 0),
+    ],
+)
+def test_layers_that_resemble_containers_or_timed_totals_stay(tmp_path, rows, total_s, notes):
+    found = imported(tmp_path, HEAD + rows)
+    assert (found.total_s, len(found.notes)) == (pytest.approx(total_s), notes)
+
+
+@pytest.mark.parametrize(
+    "names", [("a", "a.0", "a.1", "z"), ("a", "b", "c", "Total time"), ("a", "b", "c", "d")]
+)
+def test_a_chain_that_resembles_containers_or_totals_survives_export(tmp_path, names):
+    rows = zip(names, (3, 1, 2, 6.2), ("x", *names), strict=False)
+    text = "layer,forward_ms,output_bytes,inputs\nx,0,8,\n"
+    profile = imported(tmp_path, text + "".join(f"{n},{ms},8,{read}\n" for n, ms, read in rows))
+    pt.export_table(profile, tmp_path / "out.csv")
+    again = pt.import_profile(tmp_path / "out.csv")
+    assert (again.graph, again.total_s, again.notes) == (profile.graph, pytest.approx(0.0122), ())
 
 
 def test_a_row_that_reads_another_is_never_a_total(tmp_path):

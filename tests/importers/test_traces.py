@@ -23,6 +23,11 @@ def imported(tmp_path, text, encoding="utf-8"):
         "# Anna's 20 Mbit/s link\ntime,throughput\n0,1.5\n2,0\n3,4",
         ",rtt_ms,mbps,time_s,note\n0,9,1.5,0,\n1,9,0,2,tunnel\n2,9,4,3,",
         ";time;rate;\n;0;1,5;\n;2;0;\n;3;4;",
+        "duration_s,mbps\n2,1.5\n1,0\n1,4",
+        "rate,Duration\n1.5,2\n0,1\n4,1",
+        "note,duration_ms,mbps\na,2000,1.5\nb,1000,0\nc,1000,4",
+        "time_s,duration_s,mbps\n0,2,1.5\n2,1,0\n3,1,4",
+        "time,rate\n0,1.5\n# a tunnel for 1 second\n2,0\n3,4\n# peak 4 Mbit/s",
         "mbit,seconds\n1.5,0\n0,2\n4,3",
         "time,rate\nms,kbps\n0,1500\n2000,0\n3000,4000",
         "timestamp_ms,rate_bps\n1700000000123,1.5e6\n1700000002123,0\n1700000003123,4e6",
@@ -52,6 +57,11 @@ def test_the_headers_units_are_used(tmp_path, header, unit_s, unit_bps, encoding
     assert trace == pt.RateTrace((5 * unit_s, 5 * unit_s), (2 * unit_bps, 3 * unit_bps))
 
 
+def test_a_first_line_of_0_and_1_can_be_data(tmp_path):
+    assert imported(tmp_path, "0,1\n1,2\n2,3") == pt.RateTrace((1, 1, 1), (1e6, 2e6, 3e6))
+    assert imported(tmp_path, "time,rate\n0,1\n9,2\n10,3").durations_s == (9, 1, 1)
+
+
 @pytest.mark.parametrize("header", ["", "ms", "Timestamp", "# A 12 Mbps link", "An LTE drive"])
 def test_mahimahi_under_a_header(tmp_path, header):
     assert imported(tmp_path, f"{header}\n1\n2\n").rates_bps == (12e6,)
@@ -63,6 +73,14 @@ def test_mahimahi_under_a_header(tmp_path, header):
         ("0 1\n0 2", "Line 2 goes back"),
         ("s,mbit\nn/a,1\n1,2\n2,3", "Line 2 is 'n/a'"),
         ("0 1\n1 -2", "negative"),
+        ("duration_s,mbps\n0,1\n1,2", "Line 2 has a duration of 0"),
+        ("interval_s,mbps\n1,1\n2,2", "does not say what its times are"),
+        ("rtt_ms,mbps\n1,1\n2,2", "does not say what its times are"),
+        ("duration_ms\n1\n2", "must be Mahimahi's milliseconds"),
+        ("0,1\n1700000000,12.5\n1700000001,14\n1700000002,9", "as pandas writes them"),
+        ("0,1\n0,12.5\n1,14\n2,9", "as pandas writes them"),
+        ("time,rate\n0,1200\n1,900\n# rate in kbps", "Line 4 .* names a unit outside"),
+        ("0,12\n# times in ms\n1,9", "Line 2 .* names a unit outside"),
         ("0 0\n1 0", "not all 0"),
         ("5\nx", "Line 2"),
         ("", "is empty"),
