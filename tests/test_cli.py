@@ -10,6 +10,7 @@ import torch
 
 import partitioner as pt
 from partitioner.cli.app import app
+from partitioner.core.units import format_rate
 
 PI, GPU = "epyc-1-thread/alexnet-training-b8", "epyc-2-threads/alexnet-training-b8"
 NET = """
@@ -67,6 +68,14 @@ def test_plan_json_has_the_documented_keys(cli):
     )
     assert plan["range"]["from_bps"] < 2e7 < plan["range"]["to_bps"]
     assert "scaled ×20" in plan["sources"]["device"]
+
+
+def test_a_range_says_that_the_downlink_changes_too(cli):
+    words = ("plan", GPU, GPU, "--device-scale=20", "--uplink=20Mbps", "--downlink=60Mbps")
+    found = json.loads(cli(*words, "--range", "--json").out)["range"]
+    low, high = (format_rate(3 * found[end]) for end in ("from_bps", "to_bps"))
+    assert found["downlink_ratio"] == 3
+    assert f"downlink changes with it from {low} up to {high} (3×" in cli(*words, "--range").out
 
 
 def test_sweep_json_is_a_rising_list(cli):

@@ -35,7 +35,12 @@ def plan(
     ] = None,
     every: Every = False,
     holds: Annotated[
-        bool, option(None, "Also give the uplinks over which the best cut holds.", "--range")
+        bool,
+        option(
+            None,
+            "Also give the rates over which the best cut holds, both ways in proportion.",
+            "--range",
+        ),
     ] = False,
     runners_up: Annotated[
         int, option("N", "Also give the next N cuts, and which tie within the noise.")
@@ -87,8 +92,12 @@ def plan(
     question, tables = (*profiles, result.link), []
     if holds:
         low_bps, high_bps = api.holding_range(*question, **options)
-        extra["range"] = {"from_bps": low_bps, "to_bps": high_bps if high_bps < math.inf else None}
-        lines.append(summaries.range_line(low_bps, high_bps))
+        extra["range"] = {
+            "from_bps": low_bps,
+            "to_bps": high_bps if high_bps < math.inf else None,
+            "downlink_ratio": result.link.downlink_bps / result.link.uplink_bps,
+        }
+        lines.append(summaries.range_line(result.link, low_bps, high_bps))
     if runners_up:
         if changing:
             others = changing.runners_up(runners_up)
@@ -124,7 +133,7 @@ def sweep(
     radio: RadioName = None,
     as_json: Json = False,
 ) -> None:
-    """Find the exact uplinks at which the best cut changes.
+    """Find the exact uplinks at which the best cut changes. The downlink changes in proportion.
 
     Example: partitioner sweep pi.json gpu.json --from 100kbps --to 1Gbps --rtt 30ms
     """

@@ -87,7 +87,10 @@ def _meeting_bps(slow: _Answer, fast: _Answer) -> float:
 
 
 def holding_range(problem: Problem, plan: Plan) -> tuple[float, float]:
-    """The uplinks between which the optimum `plan` stays one; 0 and infinity mean no bound."""
+    """The uplinks between which the optimum `plan` stays one; 0 and infinity mean no bound.
+
+    As in a sweep, the downlink stays the same multiple of the uplink.
+    """
     link, placement = plan.link, problem.placement_of(plan)
     quantities = problem.quantities(placement)
 

@@ -124,13 +124,13 @@ def regions(study: Study) -> Table:
 
 
 def sweep_terms(study: Study) -> str:
-    """What a sweep holds fixed."""
+    """What a sweep varies beside the uplink, and what it holds fixed."""
     link = study.recipe.links[0]
     deadline = " The deadline is left out." * (study.recipe.options.deadline_s is not None)
     ratio = link.downlink_bps / link.uplink_bps
     return (
-        f"The downlink is {ratio:.3g} times the uplink, and the round trip {1e3 * link.rtt_s:.3g} "
-        f"ms.{deadline}"
+        f"The downlink changes with the uplink, and is {ratio:.3g} times it throughout. "
+        f"The round trip stays {1e3 * link.rtt_s:.3g} ms.{deadline}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from partitioner.core.link import Link
 from partitioner.core.options import Options
 from partitioner.core.plan import Plan, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import LARGE_DRIFT
@@ -237,11 +238,22 @@ def _against(plan: Plan, machine: str, baseline_s: float | None) -> str:
     return ", ".join(remarks)
 
 
-def range_line(low_bps: float, high_bps: float) -> str:
-    """The uplinks over which a plan holds."""
-    bounds = [f"from {format_rate(low_bps)}"] if low_bps else []
-    bounds += [f"up to {format_rate(high_bps)}"] if high_bps < float("inf") else []
-    return f"This cut is the best at every uplink{''.join(f' {bound}' for bound in bounds)}."
+def range_line(link: Link, low_bps: float, high_bps: float) -> str:
+    """The uplinks over which a plan at `link` holds, and the downlinks that go with them."""
+    ratio = link.downlink_bps / link.uplink_bps
+    downlinks = _bounds(low_bps * ratio, high_bps * ratio)
+    return (
+        f"This cut is the best at every uplink{_bounds(low_bps, high_bps)}, if the downlink "
+        f"changes with it{downlinks} ({ratio:.3g}× the uplink) and the round trip stays "
+        f"{format_seconds(link.rtt_s)}."
+    )
+
+
+def _bounds(low_bps: float, high_bps: float) -> str:
+    """Such as ` from 1 Mbit/s up to 5 Mbit/s`, without an end that is 0 or infinite."""
+    start = f" from {format_rate(low_bps)}" if low_bps else ""
+    end = f" up to {format_rate(high_bps)}" if high_bps < float("inf") else ""
+    return start + end
 
 
 def runners_up_table(runners_up: Sequence[RunnerUp]) -> Table:
