@@ -15,7 +15,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
-from partitioner.core.precision import wire_bytes
+from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
 from partitioner.planning.matching import match
@@ -91,7 +91,7 @@ class CostModel:
         narrowed = stored
         if precision != "fp32":
             narrowed = np.array([wire_bytes(tensor, precision) for tensor in tensors], dtype=float)
-            exact = [*self.graph.outputs, *self.graph.written_back]
+            exact = list(exact_tensors(self.graph))
             narrowed[exact] = stored[exact]
         # By direction. Outside the U shape only results come down, and no gradient answers them.
         has_gradient = np.zeros((2, len(tensors)), dtype=bool)

@@ -47,7 +47,7 @@ def _check_input_sizes(plan: Plan, division: Division, precision: Precision) -> 
     for name in division.up:
         tensor = division.program.graph.tensors[int(name)]
         planned = sizes.get(tensor.name, None if tensor.is_label else sizes.get("input"))
-        sent = wire_bytes(tensor, precision)
+        sent = tensor.size_bytes if name in division.exact else wire_bytes(tensor, precision)
         if tensor.producer is None and planned is not None and sent > planned:
             raise PartitionerError(
                 f"The plan counts on sending {tensor.name} in {format_bytes(planned)}, and a "

@@ -33,7 +33,9 @@ def test_state_comes_back_in_training_and_no_gradient_answers_it():
 def test_results_are_never_narrowed_whichever_way_they_cross(precision):
     pair = recurrent(training=False)
     whole = pt.plan(*pair, "wifi", at="input", precision=precision)
-    assert whole.up_bytes < 0.6 * 160_000 and whole.down_bytes == 120_000 + 280_000
+    # The input is features, which cross exactly. The old state is narrowed.
+    assert 40_000 < whole.up_bytes < 40_000 + 0.6 * 120_000
+    assert whole.down_bytes == 120_000 + 280_000
     assert pt.plan(*pair, "wifi", at="cell", precision=precision).up_bytes == 120_000
 
 

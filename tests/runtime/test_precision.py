@@ -11,8 +11,10 @@ from torch.testing import assert_close
 
 import partitioner as pt
 from partitioner.core.graph import Tensor
-from partitioner.core.precision import wire_bytes
+from partitioner.core.library import shipped_profiles
+from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.units import format_dtype
+from partitioner.runtime import tail
 from partitioner.wire.codec import decode, encode
 from partitioner.wire.transport import gather, size_bytes
 from tests.tracing.awkward import with_forward
@@ -86,6 +88,116 @@ def test_results_are_never_narrowed(precision):
         for at in ("input", "early"):
             with pt.connect(server.address, model, ids, at=at, precision=precision) as remote:
                 assert_close(remote(ids), model(ids), rtol=0, atol=0)
+
+
+def profiled(model, x):
+    return pt.profile(model, x, mode="inference", repeats=1, warmup=0, device="cpu")
+
+
+def features_in_different_units():
+    units = torch.logspace(5, -1, 10)
+    model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(10), nn.Linear(10, 64), nn.Linear(64, 8))
+    model[1].running_var.copy_(units.square())
+    return model, torch.randn(64, 10) * units
+
+
+def ids_among_features():
+    def forward(self, x):
+        return self.fc(torch.cat([self.table(x[:, 0].long()), x[:, 1:]], 1))
+
+    x = torch.cat([torch.randint(9000, (256, 1)).float(), torch.randn(256, 7)], 1)
+    return with_forward(forward, table=nn.Embedding(9001, 16), fc=nn.Linear(23, 8)), x
+
+
+def power_before_a_log():
+    def forward(self, x):
+        power = torch.fft.rfft(x).abs().square()
+        return self.fc(torch.log(power @ self.filters + 1e-6))
+
+    model = with_forward(forward, fc=nn.Linear(32, 8))
+    model.register_buffer("filters", (torch.arange(65)[:, None] // 2 == torch.arange(32)).float())
+    tone = torch.sin(torch.arange(128) * math.pi / 4)
+    return model, tone + 0.003 * torch.randn(2, 1, 16, 128)
+
+
+@both
+@pytest.mark.parametrize(
+    "build", [features_in_different_units, ids_among_features, power_before_a_log]
+)
+def test_every_cut_keeps_the_answer_and_sends_what_was_planned(build, precision, monkeypatch):
+    def counting(*args):
+        message = encode(*args)
+        sent_bytes.append(size_bytes(message[1:]))
+        return message
+
+    sent_bytes = []
+    monkeypatch.setattr(tail, "encode", counting)
+    model, x = build()
+    profile, expected = profiled(model.eval(), x), model(x)
+    with pt.Server(copy.deepcopy(model), x, device="cpu") as server:
+        for at in ["input", *(point.name for point in profile.graph.cut_points[:-1])]:
+            plan = pt.plan(profile, profile, "wifi", at=at, precision=precision)
+            with pt.connect(server.address, model, x, at=plan) as remote:
+                assert (remote(x) - expected).norm() < 0.02 * expected.norm(), at
+                assert sent_bytes[-1] == plan.up_bytes, at
+
+
+def exact_names(model, x):
+    graph = profiled(model.eval(), x).graph
+    return {graph.tensors[t].name for t in exact_tensors(graph).difference(graph.outputs)}
+
+
+@pytest.mark.parametrize(
+    ("between", "exact"),
+    [
+        (lambda h: h.relu().log1p(), {"a", "relu"}),
+        (lambda h: h.to(torch.int32).float(), {"a"}),
+        (lambda h: h.mul(9).round_(), {"a", "mul"}),
+        (lambda h: h.relu() / h.exp(), {"a", "exp"}),
+        (lambda h: h.softmax(-1).log(), {"softmax"}),
+        (lambda h: h * h.square().mean(-1, keepdim=True).rsqrt(), {"mean"}),
+        (lambda h: h / h.norm(dim=-1, keepdim=True), {"norm"}),
+        (lambda h: (h / 8).log_softmax(-1), set()),
+        (lambda h: h * (h > 0) + torch.zeros_like(h, dtype=torch.int64), set()),
+        (lambda h: h.max(1, keepdim=True).values, set()),
+    ],
+)
+def test_only_what_an_operation_would_magnify_is_exact(between, exact):
+    layers = {"a": nn.Linear(64, 64), "b": nn.Linear(64, 64)}
+    model = with_forward(lambda self, x: self.b(between(self.a(x))), **layers)
+    assert exact_names(model, torch.randn(2, 3, 4, 64)) == exact
+
+
+def test_features_are_exact_in_a_concatenation_but_not_along_a_residual_connection():
+    def forward(self, x):
+        return self.b(torch.cat([(x + self.a(x)).relu(), x], -1).flatten(1))
+
+    model = with_forward(forward, a=nn.Linear(8, 8), b=nn.Linear(64, 8))
+    assert exact_names(model, torch.randn(2, 4, 8)) == {"x", "cat", "flatten"}
+
+
+@pytest.mark.parametrize(("length", "is_exact"), [(100, False), (10, True)])
+def test_a_signal_is_narrowed_if_each_channel_has_its_own_scale(length, is_exact):
+    model = nn.Sequential(nn.Conv1d(6, 8, 3), nn.ReLU())
+    assert bool(exact_names(model, torch.randn(2, 6, length))) == is_exact
+
+
+def test_an_input_size_is_held_against_the_exact_input():
+    model, x = features_in_different_units()
+    profile = profiled(model.eval(), x)
+    plan = pt.plan(profile, profile, "wifi", at="input", precision="int8", input_size=x.nbytes // 2)
+    with (
+        pt.Server(copy.deepcopy(model), x, device="cpu") as server,
+        pytest.raises(pt.PartitionerError, match="counts on sending"),
+    ):
+        pt.connect(server.address, model, x, at=plan)
+
+
+def test_the_shipped_models_keep_only_results_and_labels_exact():
+    for name in shipped_profiles():
+        graph = pt.load(name).graph
+        others = exact_tensors(graph).difference(graph.outputs)
+        assert all(graph.tensors[tensor].is_label for tensor in others), name
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz")
