@@ -1,5 +1,6 @@
 """The optimizer of a client's own stages, which follows the one that the user gave."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,16 +9,12 @@ from partitioner.core.errors import PartitionerError
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.division import Division, Named, tune, update
 from partitioner.runtime.interrupts import HeldInterrupts
+from partitioner.runtime.optimizer_watch import FetchOnUse, OptimizerWatch
 from partitioner.runtime.protocol import Fetch, Load, Updates
 from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.optimizers import (
-    OptimizerWatch,
-    group_settings,
-    make_optimizer,
-    put_state,
-    refuse_coupling,
-)
+from partitioner.tracing.optimizer_probe import probe
+from partitioner.tracing.optimizers import group_settings, make_optimizer
 from partitioner.wire.codec import encode, in_parts
 
 
@@ -30,17 +27,32 @@ class HeadOptimizer:
         self._given = traced.work.optimizer
         here = division.state(self._model, division.head, division.last)
         self._own = make_optimizer(self._given, here)
-        if self._own and division.remote.nodes:
-            refuse_coupling(self._own)
+        self._counters: set[str] = set()
+        if division.remote.nodes and (
+            whole := make_optimizer(self._given, self._model.parameters())
+        ):
+            self._counters = probe(whole)
         self._elsewhere = set(self._model.parameters()).difference(here)
         self.updates = traced.updates()
         self._groups = self._read_groups()
         self._groups_of_this_step = self._groups
         self._watch = None
+        self._on_use: FetchOnUse | None = None
         self._state_is_sent = True
+        self._has_stepped = False
+        self._is_fetched = True
         if isinstance(self._given, torch.optim.Optimizer):
             self._watch = OptimizerWatch(self._given)
-            self._state_is_sent = not self._given.state
+            state = optimizer_state.read_with_counters(self._given, self._counters)
+            self._state_is_sent = not any(state.values())
+
+    def fetch_on_use(self, fetch: Callable[[], None]) -> FetchOnUse | None:
+        """Have any use of the state of the user's instance call `fetch`, until that is removed."""
+        if self._watch:
+            self._on_use = FetchOnUse(self._given, fetch)
+            self._on_use.renew()
+            self._watch.settle()
+        return self._on_use
 
     def follow(self, tail: RemoteTail, lr: float | None) -> None:
         """Before a step: give both sides any state that the user's instance was loaded with."""
@@ -54,13 +66,19 @@ class HeadOptimizer:
         self._watch.check()
         if self._state_is_sent and not self._watch.has_new_state():
             return
+        optimizer_state.refuse_shared_state(self._given)
         self._state_is_sent = False
-        state = optimizer_state.flatten(self._given, self._model, self._elsewhere)
+        # The instance's counters are behind those of the copies, unless they were just loaded.
+        counters = self._counters if self._watch.has_new_groups() or not self._has_stepped else ()
+        state = optimizer_state.flatten(self._given, self._model, self._elsewhere, counters)
         for number, part in enumerate(in_parts(state, tail.opened.max_message_bytes // 2)):
             tail.send("Load", encode(Load(tail.key, first=number == 0), part))
         if self._own:
-            self._own.state.clear()
-            put_state(self._own, self._given.state)
+            optimizer_state.clear_state(self._own)
+            loaded = optimizer_state.read_with_counters(self._given, counters)
+            optimizer_state.put_state(self._own, loaded)
+        if self._on_use:
+            self._on_use.renew()
         self._watch.settle()
         self._state_is_sent = True
 
@@ -68,11 +86,14 @@ class HeadOptimizer:
         """Take on the step's settings. Returns them for the server, if any have changed."""
         if self._own:
             self._own.zero_grad()
+        self._has_stepped = True
+        self._is_fetched = False
         self._groups_of_this_step = self._read_groups()
         changed: Updates = {}
         if self._groups_of_this_step != self._groups:
             with torch._C.DisableTorchFunctionSubclass():  # This needs no fresh weights.
-                changed = self.updates = self._traced.updates()
+                self.updates = self._traced.updates()
+            changed = {key: self._without_counters(s) for key, s in self.updates.items()}
         tune(self._own, self._model, lr, changed)
         return changed
 
@@ -83,16 +104,24 @@ class HeadOptimizer:
 
     def fetch(self, tail: RemoteTail) -> None:
         """Copy the state of both sides into the user's instance, unless its own is the newer."""
-        if self._watch is None or self._watch.has_new_state() or not self._state_is_sent:
+        if self._watch is None or self._is_fetched:
+            return
+        if self._watch.has_new_state() or not self._state_is_sent:
             return
         with HeldInterrupts() as interrupts:
             state: Named = {}
             for _, tensors in tail.parts(Fetch(tail.key, optimizer=True), interrupts.waiting):
-                state |= tensors
-            put_state(self._given, optimizer_state.unflatten(state, self._model))
+                state |= optimizer_state.without_settings(tensors, self._counters)
+            optimizer_state.put_state(self._given, optimizer_state.unflatten(state, self._model))
             if self._own:
-                put_state(self._given, self._own.state)
+                own = optimizer_state.read_with_counters(self._own, self._counters)
+                optimizer_state.put_state(self._given, own)
             self._watch.settle()
+            self._is_fetched = True
 
     def _read_groups(self) -> list[dict[str, Any]]:
-        return list(map(group_settings, getattr(self._given, "param_groups", ())))
+        groups = getattr(self._given, "param_groups", ())
+        return [self._without_counters(group_settings(group)) for group in groups]
+
+    def _without_counters(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if name not in self._counters}

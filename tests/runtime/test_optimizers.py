@@ -1,6 +1,7 @@
 """What is done to an optimizer instance reaches both sides, or is refused."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -111,3 +112,148 @@ def test_a_later_change_that_cannot_be_followed_is_refused(side, change, cause):
         change(optimizers[side]["optimizer"])
         with pytest.raises(pt.PartitionerError, match=cause):
             remote.step(X, labels=Y)
+
+
+class SignSGD(torch.optim.Optimizer):
+    """It keeps an option on `self`, where `defaults` does not show it."""
+
+    def __init__(self, parameters, *, decay=False):
+        super().__init__(parameters, {"lr": 0.05})
+        self.decay = decay
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.mul_(0.9 if self.decay else 1).sub_(group["lr"] * parameter.grad.tanh())
+
+
+def from_timm(name):
+    def make(parameters):
+        return pytest.importorskip("timm.optim").create_optimizer_v2(
+            list(parameters), name, lr=0.01
+        )
+
+    return make
+
+
+def adafactor(parameters):
+    if not hasattr(torch.optim, "Adafactor"):
+        pytest.skip("This torch has no Adafactor.")
+    return torch.optim.Adafactor(parameters)
+
+
+UNUSUAL = {
+    "wrapper": from_timm("lookahead_adam"),
+    "counter in its groups": from_timm("adan"),
+    "option on self": functools.partial(SignSGD, decay=True),
+    "None in a setting": adafactor,
+    "state from the start": functools.partial(torch.optim.Adagrad, initial_accumulator_value=0.5),
+}
+
+
+def trained_parameters(model):
+    return [p for name, p in model.named_parameters() if not name.startswith("norm")]
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_optimizer_trains_as_unsplit_when_given_as_a_function(name):
+    model, served, whole = (without_norm() for _ in range(3))
+    for each in (model, served, whole):
+        each.norm.requires_grad_(False)
+    plain, options = UNUSUAL[name](trained_parameters(whole)), {"optimizer": UNUSUAL[name]}
+    with connected(model, served, options, options) as remote:
+        for _ in range(13):
+            remote.step(X, labels=Y), step(whole, plain)
+        assert_close(remote.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_instance_is_scheduled_saved_and_loaded(name):
+    models = model, served, whole = [without_norm() for _ in range(3)]
+    own, theirs, plain = (UNUSUAL[name](trained_parameters(each)) for each in models)
+    with connected(model, served, {"optimizer": own}, {"optimizer": theirs}) as remote:
+        for number in range(18):
+            remote.step(X, labels=Y), step(whole, plain)
+            if number == 6:
+                saved = [copy.deepcopy(optimizer.state_dict()) for optimizer in (own, plain)]
+                assert_close(*saved)
+            if number == 9:
+                own.load_state_dict(saved[0]), plain.load_state_dict(saved[1])
+            for optimizer in (own, plain):
+                optimizer.param_groups[0]["lr"] *= 0.9
+        assert_close(remote.state_dict(), whole.state_dict())
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_profiling_leaves_an_unusual_instance_alone(name):
+    model = without_norm()
+    optimizer = UNUSUAL[name](trained_parameters(model))
+    before = copy.deepcopy(optimizer.state_dict())
+    options = {"labels": Y, "loss": torch.nn.functional.cross_entropy, "optimizer": optimizer}
+    pt.profile(model, X, mode="training", device="cpu", repeats=1, **options)
+    assert_close(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, model: state.clear(),
+        lambda state, model: state.pop(model.c.weight),
+        lambda state, model: state[model.c.weight]["exp_avg"].zero_(),
+        lambda state, model: [entries["exp_avg"].zero_() for entries in state.values()],
+    ],
+)
+def test_a_change_to_state_that_was_never_fetched_is_followed(change):
+    model, served, whole = (without_norm() for _ in range(3))
+    own, plain = adam(model), adam(whole)
+    with connected(model, served, {"optimizer": own}, {"optimizer": adam(served)}) as remote:
+        for _ in range(3):
+            for _ in range(2):
+                remote.step(X, labels=Y), step(whole, plain)
+            change(own.state, model), change(plain.state, whole)
+        assert_close(remote.state_dict(), whole.state_dict())
+    assert type(own.state) is type(plain.state)
+
+
+def test_an_option_on_self_must_be_the_same_on_both_sides_and_stay_so():
+    models = without_norm(), without_norm()
+    own, theirs = (SignSGD(trained_parameters(model)) for model in models)
+    sides = {"optimizer": own}, {"optimizer": theirs}
+    with connected(*models, *sides) as remote:
+        own.decay = True
+        with pytest.raises(pt.PartitionerError, match=r"SignSGD\.decay has changed"):
+            remote.step(X, labels=Y)
+    with (
+        pytest.raises(pt.PartitionerError, match=r"differ in SignSGD\.decay"),
+        connected(*models, *sides),
+    ):
+        pass
+
+
+def patch_step(optimizer):
+    original = optimizer.step
+    optimizer.step = lambda: original()
+
+
+def keep_ids(optimizer):
+    optimizer.exempt = set(map(id, optimizer.param_groups[0]["params"]))
+
+
+@pytest.mark.parametrize(("tie", "cause"), [(patch_step, "a function"), (keep_ids, "their id")])
+def test_an_optimizer_whose_copy_would_point_at_the_original_is_refused(tie, cause):
+    models = build(), build()
+    optimizers = [{"optimizer": sgd(model)} for model in models]
+    for side in optimizers:
+        tie(side["optimizer"])
+    with pytest.raises(pt.PartitionerError, match=cause), connected(*models, *optimizers):
+        pass
+
+
+def test_coupling_is_found_inside_a_wrapper():
+    options = {"optimizer": from_timm("lookahead_lamb")}
+    with (
+        pytest.raises(pt.PartitionerError, match="depends on the others"),
+        connected(build(), build(), options, options),
+    ):
+        pass
