@@ -18,6 +18,7 @@ from partitioner.runtime.division import Division, Named, backward, divide, grad
 from partitioner.runtime.head_optimizer import HeadOptimizer
 from partitioner.runtime.interrupts import HeldInterrupts
 from partitioner.runtime.logs import move_in
+from partitioner.runtime.optimizer_watch import FetchOnUse
 from partitioner.runtime.plans import check_plan
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.tail import RemoteTail
@@ -126,6 +127,10 @@ class Client:
                 self._tail.fetch_weights(interrupts.waiting)
                 self._steps = self._tail.steps_here
                 self._fetched_steps = self._steps
+
+    def fetch_optimizer_on_use(self, fetch: Callable[[], None]) -> FetchOnUse | None:
+        """Have any use of the state of the user's instance call `fetch`, until that is removed."""
+        return self._optimizer.fetch_on_use(fetch) if self._optimizer else None
 
     def fetch_optimizer(self) -> None:
         """Copy the state of both sides' optimizers into the user's instance."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
+from partitioner.core.precision import exact_tensors
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
 from partitioner.runtime.agreement import named_state
@@ -51,7 +52,7 @@ class Division(Route):
         }
         self.labels = {name for name in self.up if graph.tensors[int(name)].is_label}
         # What crosses at full precision, either way.
-        self.exact = self.labels | {str(t) for t in program.results}
+        self.exact = {str(t) for t in exact_tensors(graph) | program.results}
         self.result_slots = [program.slots[tensor] for tensor in program.results]
         wanted = {*self.last.shapes, *program.output_shapes}
         self.shapes_down = sorted(slot for slot in wanted if program.maker(slot) in remote)

@@ -40,10 +40,8 @@ class RemoteModel(nn.Module):
         named = work.labels is None and LABELS in Signature.of(work.model).positional
         self._model_takes_labels = named or LABELS in work.kwargs
         self._loss_takes_labels = work.labels is not None
-        self._hook = None
-        if mode == "training" and isinstance(work.optimizer, torch.optim.Optimizer):
-            hook = functools.partial(_fetch_optimizer, weakref.ref(client))
-            self._hook = work.optimizer.register_state_dict_pre_hook(hook)
+        fetch = functools.partial(_fetch_optimizer, weakref.ref(client))
+        self._hook = client.fetch_optimizer_on_use(fetch)
         for registry in ("_parameters", "_buffers", "_modules"):
             vars(self)[registry] = vars(client.model)[registry]
 
@@ -125,7 +123,7 @@ class RemoteModel(nn.Module):
         self.close()
 
 
-def _fetch_optimizer(reference: "weakref.ref[Client]", _: torch.optim.Optimizer) -> None:
+def _fetch_optimizer(reference: "weakref.ref[Client]") -> None:
     if client := reference():
         client.fetch_optimizer()
 

@@ -27,6 +27,7 @@ from partitioner.runtime.division import (
     update,
 )
 from partitioner.runtime.logs import moving_out
+from partitioner.runtime.optimizer_watch import OptimizerWatch
 from partitioner.runtime.protocol import (
     Fetch,
     Fetched,
@@ -44,7 +45,7 @@ from partitioner.runtime.residence import Residence
 from partitioner.runtime.retracing import trace_call
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.tracing.optimizers import OptimizerWatch, make_optimizer, put_state, retarget
+from partitioner.tracing.optimizers import make_optimizer, retarget
 from partitioner.tracing.places import Place, rebuild
 from partitioner.tracing.router import MOST_LATER_ROUTES
 from partitioner.tracing.stages import Tensors
@@ -93,7 +94,7 @@ class Session:
         self._optimizer = make_optimizer(work.optimizer, trained)
         if self._optimizer:
             pairs = zip(work.model.parameters(), self._model.parameters(), strict=True)
-            retarget(self._optimizer, dict(pairs))
+            self._optimizer = retarget(self._optimizer, dict(pairs))
         self._optimizer_watch = None
         if self._optimizer and isinstance(work.optimizer, torch.optim.Optimizer):
             self._optimizer_watch = OptimizerWatch(work.optimizer)
@@ -280,7 +281,7 @@ class Session:
         if request.numbers:
             state = self._residence.tensors(request.numbers)
         elif request.optimizer:
-            state = optimizer_state.flatten(self._optimizer, self._model, self._tail())
+            state = optimizer_state.flatten_with_groups(self._optimizer, self._model, self._tail())
         else:
             # The client's mirror has the state that was reported.
             reported = {id(place.get(self._roots)) for place in self._residence.changed}
@@ -294,8 +295,9 @@ class Session:
         """Take on part of the state of the client's optimizer."""
         if self._optimizer:
             if request.first:
-                self._optimizer.state.clear()
-            put_state(self._optimizer, optimizer_state.unflatten(tensors, self._model))
+                optimizer_state.clear_state(self._optimizer)
+            state = optimizer_state.unflatten(tensors, self._model)
+            optimizer_state.put_state(self._optimizer, state)
 
     def save(self, folder: Path, fetched_steps: int) -> Path | None:
         """Write the tail under the model's own keys, if it has had more than `fetched_steps`."""
