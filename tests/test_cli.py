@@ -1,4 +1,5 @@
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -238,9 +239,21 @@ EDITABLE = """
 import torch, partitioner as pt
 from torch import nn
 
+def slope(gradient):
+    return gradient * 1
+
+class Clamp(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clamp(min=0)
+
+    @staticmethod
+    def backward(context, gradient):
+        return slope(gradient)
+
 class Leaf(nn.Module):
     def forward(self, x):
-        return x.sin()
+        return Clamp.apply(x.sin())
 
 def build():
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), Leaf())
@@ -258,6 +271,11 @@ def build():
         ("x.sin()", "x.sin().cos()", 1, True),
         ("ones(2, 4)", "ones(2, 3, 4)", 1, True),
         ('"sgd"', '"adam"', 1, True),
+        ("ones(2, 4)", "ones(4, 2).T", 1, True),
+        ("clamp(min=0)", "exp().log1p()", 1, True),
+        ("return slope(gradient)", "return slope(gradient).sin()", 1, True),
+        ("gradient * 1", "gradient.cos()", 1, True),
+        ("def build", "def unused():\n    pass\ndef build", 1, False),
     ],
 )
 def test_profile_all_never_passes_off_a_stale_profile(cli, old, new, repeats, is_stale):
@@ -273,6 +291,27 @@ def test_profile_all_never_passes_off_a_stale_profile(cli, old, new, repeats, is
     assert ("before the model or the options changed" in again.err) == is_stale
     assert ("already there" in again.out) != is_stale
     assert path.read_bytes() == measured
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "mkldnn.enabled",
+        "cudnn.benchmark",
+        "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    ],
+)
+def test_profile_all_sees_a_switch_that_the_models_file_sets(cli, request, switch):
+    owner, _, name = switch.rpartition(".")
+    backend = operator.attrgetter(owner)(torch.backends)
+    before = getattr(backend, name)
+    request.addfinalizer(lambda: setattr(backend, name, before))
+    Path("plain.py").write_text(EDITABLE)
+    Path("switched").mkdir()
+    Path("switched/plain.py").write_text(f"{EDITABLE}\ntorch.backends.{switch} = {not before}")
+    options = ["--mode=inference", "--warmup=0", "--device=cpu", "--repeats=1", "-o", "out"]
+    assert cli("profile-all", "plain.py:build", *options).status == 0
+    assert "new folder" in cli("profile-all", "switched/plain.py:build", *options).err
 
 
 def test_profile_all_resumes_and_outlives_a_bad_model(cli):

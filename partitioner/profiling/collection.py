@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import msgspec
@@ -15,15 +16,26 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, make_folder
 from partitioner.core.library import load_profile
 from partitioner.core.profile import Machine, Mode, parse_mode
-from partitioner.profiling.machine import choose_device, describe_machine, set_threads
+from partitioner.profiling.machine import (
+    choose_device,
+    describe_machine,
+    kernel_switches,
+    set_threads,
+)
 from partitioner.profiling.profiler import profile
-from partitioner.tracing.inputs import batch_size_of
+from partitioner.tracing.bytecode import digests
 from partitioner.tracing.optimizers import make_optimizer
+from partitioner.tracing.places import Outside, Place
+from partitioner.tracing.reach import Reach
 from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.tracing.settings import node_settings
+from partitioner.workloads.batches import find_batch
 from partitioner.workloads.loading import workload
 from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
 from partitioner.workloads.workload import Workload
+
+# torch calls these methods of modules, autograd functions and optimizers, so no user's code does.
+_CALLED_BY_TORCH = ("forward", "backward", "setup_context", "step")
 
 
 def profile_all(
@@ -41,15 +53,16 @@ def profile_all(
     Gives each file's name with what became of it. One model's failure does not stop the rest.
     """
     wanted = [parse_mode(mode) for mode in modes]
-    with Sandbox():
-        set_threads(threads)
-        machine = describe_machine(choose_device(device))
+    _machine(device, threads)  # A bad option fails once, and not for each model.
     make_folder(folder)
     sources: dict[Path, str] = {}
     for model, batch in itertools.product(models, batches or [None]):
         try:
             work = workload(model, batch=batch)
-            size = f"-b{batch_size_of(work.args, work.kwargs)}" if work.batched else ""
+            # Building a model can set torch's switches.
+            machine = _machine(device, threads)
+            batch_size = find_batch(work).size
+            size = f"-b{batch_size}" if batch_size else ""
             for mode in wanted:
                 path = Path(folder) / (
                     re.sub(r"[^\w.-]", "_", f"{work.name}-{mode}{size}") + ".json"
@@ -69,6 +82,12 @@ def profile_all(
                 yield path.name, "measured"
         except PartitionerError as error:
             yield model, error
+
+
+def _machine(device: str | None, threads: int | None) -> Machine:
+    with Sandbox():
+        set_threads(threads)
+        return describe_machine(choose_device(device))
 
 
 def _check_is_current(path: Path, machine: Machine, digest: str) -> None:
@@ -96,9 +115,33 @@ def _digest(work: Workload, mode: Mode, options: dict[str, Any]) -> str:
     # A note holds line numbers, which an edit elsewhere in the file would change.
     facts: list[Any] = [replace(program.graph, notes=()), settings]
     facts += [step.code for step in program.recording.steps]
+    facts += [(step.no_grad, step.autocast) for step in program.recording.steps]
+    # Strides show the memory format, of weights too.
+    facts += [(v.shape, v.strides, v.dtype, v.needs_gradient) for v in program.recording.values]
+    facts.append(kernel_switches())
     facts += [item for item in sorted(options.items()) if item[0] != "progress"]
     trained = work.model.parameters() if mode == "training" else ()
     if optimizer := make_optimizer(work.optimizer, trained):
         facts.append(type(optimizer).__name__)
         facts += [group | {"params": len(group["params"])} for group in optimizer.param_groups]
+    facts.append(_code_digests(work, type(optimizer)))
     return hashlib.sha256(msgspec.json.encode(facts, enc_hook=repr)).hexdigest()[:16]
+
+
+def _code_digests(work: Workload, optimizer: type) -> list[tuple[str, str]]:
+    """Of all the user's code that a step can reach. A trace does not see the backward pass."""
+    # Children come first, so that the search's limit on depth cuts none of them short.
+    pending: list[Any] = [(*reversed(list(work.model.modules())), work.loss, optimizer)]
+    code: set[CodeType] = set()
+    with Sandbox(work.model, work.loss) as sandbox:
+        reach = Reach((), sandbox)
+        reach.words.update(_CALLED_BY_TORCH)
+        for root in pending:  # This list grows.
+            reached, found = reach.of(Place(Outside(root)), root)
+            code.update(found)
+            # The search stops at a static method, as each of an autograd function's is.
+            for holder in (own.holder for own in reached):
+                is_method = isinstance(holder, staticmethod | classmethod)
+                if is_method and holder.__func__ not in pending:
+                    pending.append(holder.__func__)
+    return sorted(digests(code).items())

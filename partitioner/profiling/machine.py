@@ -90,6 +90,24 @@ def _settings() -> dict[str, bool | str]:
     }
 
 
+def kernel_switches() -> dict[str, Any]:
+    """torch's other switches that choose kernels, which a `Machine` does not list."""
+    backends, cuda = torch.backends, torch.backends.cuda
+    onednn = (getattr(backends.mkldnn, part, None) for part in ("matmul", "conv", "rnn"))
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "anomaly detection": torch.is_anomaly_enabled(),
+        "onednn precision": [getattr(part, "fp32_precision", None) for part in onednn],
+        "fp16 reduction": cuda.matmul.allow_fp16_reduced_precision_reduction,
+        "bf16 reduction": cuda.matmul.allow_bf16_reduced_precision_reduction,
+        "flash attention": cuda.flash_sdp_enabled(),
+        "efficient attention": cuda.mem_efficient_sdp_enabled(),
+        "cudnn attention": cuda.cudnn_sdp_enabled(),
+        "attention fast path": backends.mha.get_fastpath_enabled(),
+        "quantized engine": backends.quantized.engine,
+    }
+
+
 def _processor() -> str:
     # A Raspberry Pi or a Jetson names its board here, and its processor nowhere.
     board, cpu_info = Path("/proc/device-tree/model"), Path("/proc/cpuinfo")

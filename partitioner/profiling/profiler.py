@@ -23,13 +23,13 @@ from partitioner.profiling.packing import measure_wire
 from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Rig
 from partitioner.profiling.timing import Measurement, Schedule, Timer
-from partitioner.tracing.inputs import batch_size_of
 from partitioner.tracing.optimizers import describe_optimizer, make_optimizer
 from partitioner.tracing.out_of_memory import is_out_of_memory
 from partitioner.tracing.program import Program
 from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.tracing.stages import Runner
 from partitioner.tracing.templates import Scope, tensors_in
+from partitioner.workloads.batches import find_batch
 from partitioner.workloads.placing import place
 from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
 from partitioner.workloads.workload import Workload, as_workload
@@ -210,7 +210,7 @@ class _Profiler:
                 date=datetime.date.today().isoformat(),
                 clock=self._clock.name,
                 dtype=format_dtype(dtype),
-                batch_size=batch_size_of(work.args, work.kwargs) if work.batched else None,
+                batch_size=find_batch(work, program).size,
                 loss=graph.nodes[-1].kind if program.recording.has_loss else None,
                 optimizer=self._optimizer_name,
                 warmup_steps=measured.warmup_steps,

@@ -14,10 +14,11 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError, first_line, suggest
 from partitioner.core.files import PathLike
-from partitioner.tracing.inputs import as_arguments, batch_size_of
+from partitioner.tracing.inputs import as_arguments
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.templates import map_leaves
 from partitioner.workloads import builtin
+from partitioner.workloads.batches import find_batch
 from partitioner.workloads.code import import_object
 from partitioner.workloads.weights import load_weights
 from partitioner.workloads.workload import Workload, as_workload
@@ -63,7 +64,9 @@ def workload(
         if loss == "cross-entropy" and labels and labels.isdecimal():
             raise PartitionerError(f"Classes are integers. For ten, write {labels}:int64:10.")
         if batch is not None and found.batched:
-            args, kwargs, targets = _with_batch(batch, args, kwargs, targets)
+            args, kwargs, targets = _with_batch(
+                batch, replace(found, args=args, kwargs=kwargs, labels=targets)
+            )
         return as_workload(
             replace(found, labels=targets),
             args,
@@ -155,15 +158,27 @@ def _random_tensor(text: str) -> tuple[str | None, torch.Tensor]:
         raise PartitionerError(f"Cannot make {text!r}: {first_line(error)}") from None
 
 
-def _with_batch(batch: int, args: Any, kwargs: Any, labels: Any) -> Any:
-    """Repeat or drop rows of each tensor whose first axis is as long as the batch."""
-    present = batch_size_of(args, kwargs)
+def _with_batch(batch: int, work: Workload) -> Any:
+    """The arguments and labels, with samples repeated or dropped in each tensor that has them."""
+    with Sandbox():  # Labels that a function draws here must not move the seed on.
+        present, batch_axis = find_batch(as_workload(work))
+    if batch == present:
+        return work.args, work.kwargs, work.labels
+    if present is None or batch_axis is None:
+        raise PartitionerError(
+            f"Cannot tell which axis of the example is the batch. Leave out --batch, and give an "
+            f"example with a batch of {batch}, in the workload or with --input."
+        )
 
     def resize(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or leaf.shape[:1] != (present,):
+        # Beside a sequence that has the batch second, classes and padding masks have it first.
+        shape = leaf.shape if isinstance(leaf, torch.Tensor) else ()
+        axis = next((a for a in (batch_axis, 0) if shape[a : a + 1] == (present,)), None)
+        if axis is None:
             return leaf
-        if not 0 < batch * leaf[0].numel() <= MAX_INPUT_ELEMENTS:
+        if not 0 < batch * leaf.numel() // present <= MAX_INPUT_ELEMENTS:
             raise PartitionerError(f"A batch of {batch} must give from 1 to 2**31 elements.")
-        return leaf[torch.arange(batch) % present]
+        samples = torch.arange(batch) % present
+        return leaf[samples] if axis == 0 else leaf[:, samples]
 
-    return map_leaves((args, kwargs, labels), resize)
+    return map_leaves((work.args, work.kwargs, work.labels), resize)

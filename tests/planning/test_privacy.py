@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from torch import nn
 
 import partitioner as pt
-from partitioner.core.graph import Graph, Node, State, Tie
-from partitioner.core.privacy import kind_mixes, private_nodes
+from partitioner.core.graph import Graph, Node, State, Tensor, Tie
+from partitioner.core.privacy import kind_mixes, labels_like, private_nodes
 from tests.planning.graphs import floats, slow_and_fast
 from tests.tracing.awkward import with_forward
 
@@ -214,3 +214,94 @@ def test_a_product_that_adds_nothing_up_does_not_mix():
     model = with_forward(lambda self, x: self.a(x[..., None] @ self.row), row=torch.randn(1, 6))
     graph = pt.trace(model, torch.randn(4, 6))
     assert {node.name: node.mixes for node in graph.nodes}["matmul"] is False
+
+
+IMAGE = "4x3x32x32 float32"
+
+
+@pytest.mark.parametrize(
+    ("source", "labels", "loss", "crosses"),
+    [
+        (IMAGE, "4 int64", "loss", True),
+        (IMAGE, "4x1000 float32", "loss", True),
+        (IMAGE, "4x4 float32", "MSELoss", True),
+        ("4x32 int64", "4 int64", "loss", True),
+        ("32x4 int64", "4 int64", "loss", True),
+        ("4x32 int64", "4x100 float32", "CrossEntropyLoss", True),
+        ("4x4 float32", "4x3 float32", "cross_entropy", True),
+        ("4 int64", "4 float32", "MSELoss", True),
+        ("3x112x92 float32", "1 float32", "loss", True),
+        (IMAGE, "4x3x64x64 float32", "MSELoss", False),
+        (IMAGE, "4x3x4x4 float32", "MSELoss", False),
+        (IMAGE, "4x1024 float32", "binary_cross_entropy", False),
+        (IMAGE, "4x32x32 int64", "cross_entropy", False),
+        (IMAGE, "12288 int64", "cross_entropy", False),
+        ("4x3x32x32 uint8", IMAGE, "MSELoss", False),
+        ("4x32 int64", "4x31 int64", "cross_entropy", False),
+        ("4x32 int64", "124 int64", "cross_entropy", False),
+        ("32x4 int64", "31x4 int64", "cross_entropy", False),
+        ("4x512 int64", "4x20 int64", "cross_entropy", False),
+        ("1x32 int32", "32 int64", "cross_entropy", False),
+        ("1x32 int64", "32x500 float32", "cross_entropy", False),
+        ("4x96x7 float32", "4x95 float32", "MSELoss", False),
+    ],
+)
+def test_labels_cross_only_if_they_are_clearly_a_summary(source, labels, loss, crosses):
+    def tensor(name, text):
+        shape, dtype = text.split()
+        return Tensor(name, 4, shape=tuple(map(int, shape.split("x"))), dtype=dtype)
+
+    nodes = (Node("loss", loss, "", (0, 1), (), 0),)
+    graph = Graph(nodes, (tensor("x", source), tensor("labels", labels)))
+    assert labels_like(graph, "input") == ([] if crosses else ["labels"])
+
+
+def holding(layer, weight):
+    layer.weight.data = weight.reshape(layer.weight.shape).clone()
+    return layer
+
+
+class Product(nn.Module):
+    def __init__(self, function, weight):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(weight.clone())
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
+WEIGHED = {
+    "Linear": lambda w: holding(nn.Linear(12, 12), w),
+    "Conv1d": lambda w: holding(nn.Conv1d(12, 12, 1), w),
+    "ConvTranspose1d": lambda w: holding(nn.ConvTranspose1d(12, 12, 1), w.T),
+    "linear": lambda w: Product(F.linear, w),
+    "conv1d": lambda w: Product(F.conv1d, w[..., None]),
+    "conv_transpose1d": lambda w: Product(F.conv_transpose1d, w.T[..., None]),
+    "matmul": lambda w: Product(torch.matmul, w.T),
+    "einsum": lambda w: Product(lambda x, own: torch.einsum("bci,oi->bco", x, own), w),
+}
+
+
+def mixes(layer, mode):
+    model = nn.Sequential(layer, nn.PReLU())
+    profile = pt.profile(model, torch.randn(2, 12, 12), mode=mode, repeats=1, warmup=0)
+    return profile.graph.nodes[0].mixes
+
+
+@pytest.mark.parametrize("kind", WEIGHED)
+def test_a_fixed_weight_that_hands_a_value_on_alone_does_not_mix(kind):
+    make, permutation, one_row = WEIGHED[kind], torch.eye(12).roll(1, 0), torch.rand(12, 12) + 1
+    one_row[7, :-1] = 0
+    for weight in (permutation, one_row):
+        assert not mixes(make(weight), "inference")
+        assert not mixes(make(weight).requires_grad_(False), "training")
+    for weight in (torch.zeros(12, 12), torch.rand(12, 12) + 1):
+        assert mixes(make(weight), "inference")
+    # Training would change these values, and must not change the graph.
+    assert mixes(make(permutation), "training")
+
+
+def test_a_depthwise_upsampler_does_not_mix():
+    assert not mixes(nn.ConvTranspose1d(12, 12, 2, stride=2, groups=12), "training")
+    upsample = Product(lambda x, w: F.conv_transpose1d(x, w, groups=12), torch.ones(12, 1, 2))
+    assert not mixes(upsample, "training")

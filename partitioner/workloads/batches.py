@@ -1,0 +1,98 @@
+"""Which axis of an example is its batch.
+
+It is the first axis of the first input, unless there is evidence for the second, which is where
+torch's sequence layers have it by default. The evidence is the batch that the first such layer was
+fed, and the length of the labels. With an input of 100x4x8:
+
+    an LSTM is fed 100x4x8, labels of 4        a batch of 4, on the second axis
+    an LSTM is fed 4x100x8, labels of 100      a batch of 100, which the model transposes
+    an LSTM is fed 100x4x8, labels of 100      unknown
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from partitioner.tracing.inputs import batch_size_of
+from partitioner.tracing.program import Program
+from partitioner.tracing.sandbox import Sandbox, collector_paused
+from partitioner.tracing.templates import Scope, Submodule, tensors_in
+from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
+from partitioner.workloads.workload import Workload
+
+_IMAGE_AXES = 4
+_SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+
+
+class Batch(NamedTuple):
+    """`size` is None if it is unknown, and `axis` if no one axis of the input is known to be it."""
+
+    size: int | None
+    axis: int | None
+
+
+UNKNOWN = Batch(None, None)
+
+
+def find_batch(work: Workload, program: Program | None = None) -> Batch:
+    """The example's batch. With no `program`, a model that has sequence layers is traced."""
+    if not work.batched:
+        return UNKNOWN
+    given: Any = next(iter((*work.args, *work.kwargs.values())), None)
+    if isinstance(given, PackedSequence):
+        return Batch(int(given.batch_sizes[0]), None)
+    inputs = (t for t in tensors_in((work.args, work.kwargs)) if t.dim() and len(t))
+    example = next(inputs, None)
+    if example is None or example.dim() in (1, _IMAGE_AXES):
+        return Batch(batch_size_of(work.args, work.kwargs), 0)
+
+    first, second = example.shape[:2]
+    layers = [m for m in work.model.modules() if isinstance(m, _SEQUENCE_LAYERS)]
+    evidence = _label_lengths(work.labels, first, second)
+    if layers:
+        evidence.add(_batch_fed(program or _traced(work)))
+    sizes = evidence & {first, second}
+    if any(map(_is_sequence_first, layers)):
+        if first == second:
+            return Batch(first, None)
+        if not sizes:
+            return UNKNOWN
+    if len(sizes) > 1:
+        return UNKNOWN
+    return Batch(first, 0) if sizes <= {first} else Batch(second, 1)
+
+
+def _label_lengths(labels: Any, first: int, second: int) -> set[int | None]:
+    """Labels that run along both axes, flattened or not, do not tell them apart."""
+    shapes = (tuple(tensor.shape) for tensor in tensors_in(labels) if tensor.dim())
+    return {s[0] for s in shapes if s[:2] != (first, second) and s[0] != first * second}
+
+
+def _is_sequence_first(layer: nn.Module) -> bool:
+    return vars(layer).get("batch_first") is False
+
+
+def _batch_fed(program: Program) -> int | None:
+    """The batch of the first sequence layer. A packed or an unbatched sequence shows none."""
+    recording = program.recording
+    for step in recording.steps:
+        if not isinstance(step.target, Submodule) or not step.is_layer:
+            continue
+        # A transformer's layer has the layout of the attention inside it.
+        parts = step.target.fill(Scope(recording.model, {}, {})).modules()
+        layer = next((part for part in parts if isinstance(part, _SEQUENCE_LAYERS)), None)
+        if layer is not None:
+            shape = recording.values[step.reads[0]].shape
+            if len(shape) != (2 if isinstance(layer, nn.RNNCellBase) else 3):
+                return None
+            return shape[1] if _is_sequence_first(layer) else shape[0]
+    return None
+
+
+def _traced(work: Workload) -> Program:
+    with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
+        enter_mode(work, "inference", sandbox)
+        move_modules(work, cpu := torch.device("cpu"))
+        return trace_step(work, "inference", cpu, sandbox)
