@@ -20,9 +20,10 @@ def steps_per_epoch(profiles: Iterable[Profile], options: Options) -> int | None
             )
     if options.epoch_samples is None:
         return None
-    if batch_size is None and not measured:
-        raise PartitionerError("An imported profile does not know its batch. Add --batch-size.")
-    return math.ceil(options.epoch_samples / (batch_size or _batch_size(measured[0])))
+    known = (p.method.batch_size for p in measured if p.method and p.method.batch_size)
+    if (batch_size := batch_size or next(known, None)) is None:
+        raise PartitionerError("The profile does not know its batch. Add --batch-size.")
+    return math.ceil(options.epoch_samples / batch_size)
 
 
 def may_have_batch(profile: Profile, batch_size: int) -> bool:

@@ -44,7 +44,7 @@ def _reach(graph: Graph, name: str) -> list[str]:
         )
     if labels_like(graph, name):
         notes.append(
-            f"The labels have the size and dtype of the private {name}, and may be it. So they "
+            f"The labels are no small summary of the private {name}, and may hold it. So they "
             "are private too, and the last layers stay on the device."
         )
     return notes
@@ -59,7 +59,7 @@ def _open_copies_of_labels(graph: Graph, private: Sequence[str]) -> list[str]:
         is_private = any(f"{name}.".startswith(f"{other}.") for other in private)
         if not is_private and labels_like(graph, name):
             notes.append(
-                f"The input {name} has the size and dtype of the private labels. If it gives "
+                f"The private labels may hold the input {name}. If it gives "
                 f"them away, add --private {name}."
             )
     return notes

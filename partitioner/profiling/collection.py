@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import msgspec
@@ -131,17 +130,9 @@ def _digest(work: Workload, mode: Mode, options: dict[str, Any]) -> str:
 def _code_digests(work: Workload, optimizer: type) -> list[tuple[str, str]]:
     """Of all the user's code that a step can reach. A trace does not see the backward pass."""
     # Children come first, so that the search's limit on depth cuts none of them short.
-    pending: list[Any] = [(*reversed(list(work.model.modules())), work.loss, optimizer)]
-    code: set[CodeType] = set()
+    roots = (*reversed(list(work.model.modules())), work.loss, optimizer)
     with Sandbox(work.model, work.loss) as sandbox:
         reach = Reach((), sandbox)
         reach.words.update(_CALLED_BY_TORCH)
-        for root in pending:  # This list grows.
-            reached, found = reach.of(Place(Outside(root)), root)
-            code.update(found)
-            # The search stops at a static method, as each of an autograd function's is.
-            for holder in (own.holder for own in reached):
-                is_method = isinstance(holder, staticmethod | classmethod)
-                if is_method and holder.__func__ not in pending:
-                    pending.append(holder.__func__)
+        _, code = reach.of(Place(Outside(roots)), roots)
     return sorted(digests(code).items())

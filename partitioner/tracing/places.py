@@ -40,6 +40,7 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.d
 ATOMS = (
     *(*PLAIN, range, type(...), enum.Enum, type, np.generic, nn.Module),
     *(types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType),
+    *(staticmethod, classmethod),
     *(torch.Tensor, torch.SymInt, torch.SymFloat, torch.UntypedStorage, torch.ScriptObject),
 )
 GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)

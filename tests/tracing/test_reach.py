@@ -60,6 +60,21 @@ def test_a_global_that_is_handed_to_a_block(monkeypatch):
     assert_follows(model, lambda: monkeypatch.setattr(SETTINGS, "scale", 2.0))
 
 
+def test_a_global_that_a_static_or_a_class_method_reads(monkeypatch):
+    class Helpers:
+        @staticmethod
+        def scaled(y):
+            return y * SETTINGS.scale
+
+        @classmethod
+        def shifted(cls, y):
+            return y + SETTINGS.on
+
+    model = around(lambda self, y: Helpers.shifted(Helpers.scaled(y)))
+    assert_follows(model, lambda: monkeypatch.setattr(SETTINGS, "scale", 2.0))
+    assert_follows(model, lambda: monkeypatch.setattr(SETTINGS, "on", True))
+
+
 def test_an_attribute_of_the_class():
     model = around(lambda self, y: y * self.__class__.scale)
     type(model).scale = 1.0
