@@ -21,7 +21,7 @@ from partitioner.tracing.stages import Runner, Shapes, Tensors
 # A half is timed at least twice after one run to warm it, and more often while that is cheap.
 _FEWEST_HALF_RUNS, _MOST_HALF_RUNS, _HALF_RUNS_SHARE = 2, 9, 0.15
 _SAMPLES_PER_PLAIN_STEP = 4
-# Nobody notices this long a wait. Steps shorter than it are also the noisiest, and get more runs.
+# In shorter steps a GPU waits for Python, which makes them noisy. They get more runs.
 _CHEAP_S = 0.05
 
 
@@ -71,6 +71,7 @@ class Timer:
         self._whole, self._shapes, self._clock = whole, shapes, clock
         self._schedule, self._progress = schedule, progress
         self._count, self._device = len(whole.nodes), device
+        self._cheap_s = _CHEAP_S if clock.runs_ahead else 0.0
 
     def measure(self) -> Measurement:
         """Take the first step, warm up and sample."""
@@ -97,7 +98,7 @@ class Timer:
             self._progress("sampling", f"{len(steps_s) + 1}{goal}")
             samples_s.append(self._probed_step())
             steps_s.append(float(samples_s[-1].sum()))
-            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < _CHEAP_S:
+            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < self._cheap_s:
                 plain_s.append(self._plain_step(whole))
         self._progress("timing halves")
         spread, plain_step_s = sampling.spread(steps_s), float(np.median(plain_s))
@@ -107,7 +108,7 @@ class Timer:
         )
         node_s = phases_s.sum(axis=0)
         # The more that sampling was given, the more the halves are.
-        samples_per_round = 2 if plain_step_s < _CHEAP_S else sampling.USUAL_SAMPLES
+        samples_per_round = 2 if plain_step_s < self._cheap_s else sampling.USUAL_SAMPLES
         for _ in range(min(3, len(steps_s) // samples_per_round) or len(steps_s) > 1):
             for rig in self._halves(node_s):
                 runs_s = (tails_s if rig.nodes.start else heads_s).setdefault(len(rig.nodes), [])
@@ -181,7 +182,7 @@ class Timer:
     def _time_alone(self, rig: Rig, step_s: float) -> list[float]:
         rig.step()
         runs_s = [self._plain_step(rig) for _ in range(_FEWEST_HALF_RUNS)]
-        allowed_s = max(_HALF_RUNS_SHARE * step_s, _CHEAP_S)
+        allowed_s = max(_HALF_RUNS_SHARE * step_s, self._cheap_s)
         while len(runs_s) < _MOST_HALF_RUNS and sum(runs_s) < allowed_s:
             runs_s.append(self._plain_step(rig))
         return runs_s

@@ -132,13 +132,13 @@ def test_the_cost_of_timing_is_taken_out_where_a_queue_hides_it_from_some_nodes(
     assert profile.timings[-1].total_s == pytest.approx(3.0, rel=0.1)
 
 
-def test_short_steps_are_timed_more_often_than_long_ones(machine):
+def test_only_a_gpus_short_steps_are_timed_more_often_than_long_ones(machine):
     def count_calls(duration_s):
         machine.runs = []
         measure(machine, (lambda: machine.runs.append(1) or duration_s,), (duration_s,), repeats=8)
         return len(machine.runs)
 
-    assert count_calls(0.001) > count_calls(1.0)
+    assert (count_calls(0.001) > count_calls(1.0)) == machine.runs_ahead
 
 
 def test_the_cost_of_timing_is_taken_out_of_small_nodes(monkeypatch):
