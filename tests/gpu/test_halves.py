@@ -52,7 +52,9 @@ def test_a_head_on_the_cpu_and_a_tail_on_the_gpu(name, traced_on):
     whole = copy.deepcopy(model)
     backward(expected := whole(x.clone()))
     example = (x.to(traced_on),)
-    for at in ["input", *node_names(model.to(traced_on), example)]:
+    # A tail that writes to the caller's argument cannot be copied apart from its head.
+    first = [] if name == "overwrites_its_input" else ["input"]
+    for at in [*first, *node_names(model.to(traced_on), example)]:
         halves = split_quietly(copy.deepcopy(model), example, at=at)
         # Weights that both halves use need a copy on each side.
         head = copy.deepcopy(halves[0]).cpu()

@@ -138,7 +138,7 @@ def test_only_a_gpus_short_steps_are_timed_more_often_than_long_ones(machine):
         measure(machine, (lambda: machine.runs.append(1) or duration_s,), (duration_s,), repeats=8)
         return len(machine.runs)
 
-    assert (count_calls(0.001) > count_calls(1.0)) == machine.runs_ahead
+    assert (count_calls(0.001) > count_calls(1.0)) == machine.clock().runs_ahead
 
 
 def test_the_cost_of_timing_is_taken_out_of_small_nodes(monkeypatch):
