@@ -83,6 +83,9 @@ def test_split_refuses_a_plan_that_parts_tied_weights():
 )
 def test_other_peoples_models(family, name):
     pytest.importorskip({"transformers": "transformers", "timm": "timm"}.get(family, "torchvision"))
+    if name == "gpt2":
+        # Earlier versions make a padded batch's mask with vmap, which stays whole.
+        pytest.importorskip("transformers", minversion="5")
     nodes, notes = zoo.check(family, name)
     assert nodes > 30 and not notes
 

@@ -204,6 +204,7 @@ def test_an_rnn_may_have_parametrized_weights():
             assert remote.step(X, labels=Y) == pytest.approx(step(whole, X, labels=Y))
 
 
+@pytest.mark.filterwarnings("ignore:Lazy modules")
 def test_a_server_refuses_a_lazy_model():
     with pytest.raises(pt.PartitionerError, match="has no weights yet"):
         pt.Server(nn.Sequential(nn.LazyLinear(6), nn.ReLU()), X, device="cpu")
