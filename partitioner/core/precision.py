@@ -15,7 +15,7 @@ from typing import Literal, get_args
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph, Node, Tensor
-from partitioner.core.privacy import given_inputs, kind_mixes
+from partitioner.core.privacy import given_inputs, kind_mixes, plain_kind
 
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -192,4 +192,4 @@ def _floating(graph: Graph, tensors: Sequence[int]) -> list[int]:
 
 
 def _is(node: Node, kinds: re.Pattern[str]) -> bool:
-    return bool(kinds.fullmatch(node.kind.lower().replace("_", "")))
+    return bool(kinds.fullmatch(plain_kind(node.kind)))

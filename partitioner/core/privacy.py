@@ -41,9 +41,14 @@ _IMAGE_AXES = 4
 _COLOURS = 3
 
 
+def plain_kind(kind: str) -> str:
+    """In lower case and without underscores, so that a layer and its function are spelt alike."""
+    return kind.lower().replace("_", "")
+
+
 def kind_mixes(kind: str) -> bool:
     """Whether a layer or an operation of this kind mixes values, when it has a weight."""
-    return bool(_MIXING_KINDS.fullmatch(kind.lower().replace("_", "")))
+    return bool(_MIXING_KINDS.fullmatch(plain_kind(kind)))
 
 
 def inputs_named(graph: Graph, name: str) -> list[int]:
@@ -86,7 +91,7 @@ def labels_like(graph: Graph, name: str) -> list[str]:
         return []
     inputs = [graph.tensors[tensor] for tensor in _private_inputs(graph, name)]
     loss = graph.nodes[graph.index[LOSS]].kind if LOSS in graph.index else ""
-    classifies = bool(_CLASS_LOSSES.search(loss.lower().replace("_", "")))
+    classifies = bool(_CLASS_LOSSES.search(plain_kind(loss)))
     return [
         labels.name
         for labels in (graph.tensors[tensor] for tensor in label_inputs(graph))

@@ -117,8 +117,17 @@ def plan_trace(
     **options: Any,
 ) -> TracePlan:
     """The best fixed cut along a trace, and what planning again along it would gain."""
-    link = _shape_of_link(downlink_ratio, rtt, radio)
-    return TraceProblem(pose(device, server, **options), link, uplink, downlink).best()
+    problem = pose_trace(
+        device,
+        server,
+        uplink,
+        downlink,
+        rtt=rtt,
+        downlink_ratio=downlink_ratio,
+        radio=radio,
+        **options,
+    )
+    return problem.best()
 
 
 def _shape_of_link(downlink_ratio: float, rtt: str | float, radio: Radio | None) -> Link:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
@@ -26,11 +25,11 @@ from partitioner.tracing.bytecode import digests
 from partitioner.tracing.optimizers import make_optimizer
 from partitioner.tracing.places import Outside, Place
 from partitioner.tracing.reach import Reach
-from partitioner.tracing.sandbox import Sandbox, collector_paused
+from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.settings import node_settings
 from partitioner.workloads.batches import find_batch
 from partitioner.workloads.loading import workload
-from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
+from partitioner.workloads.stepping import traced_on_cpu
 from partitioner.workloads.workload import Workload
 
 # torch calls these methods of modules, autograd functions and optimizers, so no user's code does.
@@ -106,10 +105,7 @@ def _check_is_current(path: Path, machine: Machine, digest: str) -> None:
 
 def _digest(work: Workload, mode: Mode, options: dict[str, Any]) -> str:
     """Of all that decides what is measured, as far as one traced step shows it."""
-    with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
-        enter_mode(work, mode, sandbox)
-        move_modules(work, cpu := torch.device("cpu"))
-        program = trace_step(work, mode, cpu, sandbox)
+    with traced_on_cpu(work, mode) as program:
         settings = node_settings(program, {m: m.training for m in work.model.modules()})
     # A note holds line numbers, which an edit elsewhere in the file would change.
     facts: list[Any] = [replace(program.graph, notes=()), settings]

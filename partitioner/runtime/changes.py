@@ -16,6 +16,8 @@ from partitioner.tracing.layers import is_scripted
 from partitioner.tracing.looks import Look, Watch
 from partitioner.tracing.places import MODEL, Place, Roots
 
+RECONNECT = "Save state_dict(), then serve and connect again with the change on both sides."
+
 
 class ModelWatch:
     """The tree of modules and parameters, the tail's tensors, what is frozen, and the modes."""
@@ -151,6 +153,5 @@ def _hook_count(tensor: torch.Tensor) -> int:
 def refuse_change(how: str) -> NoReturn:
     """Raise, with what to do about it."""
     raise PartitionerError(
-        f"The model has changed since it connected, and the server's has not: {how}. Save "
-        "state_dict(), then serve and connect again with the change on both sides."
+        f"The model has changed since it connected, and the server's has not: {how}. {RECONNECT}"
     )

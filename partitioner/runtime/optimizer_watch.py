@@ -7,11 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
+from partitioner.runtime.changes import RECONNECT
 from partitioner.runtime.optimizer_state import read_state
 from partitioner.tracing.optimizer_copies import states_of, with_wrapped
 from partitioner.tracing.optimizers import own_options, refuse_hooks
-
-_RECONNECT = "Save state_dict(), then serve and connect again with the change on both sides."
 
 
 class OptimizerWatch:
@@ -30,14 +29,14 @@ class OptimizerWatch:
         if self._read_members() != self._members:
             raise PartitionerError(
                 "The optimizer's groups hold other parameters than when the client connected. "
-                + _RECONNECT
+                + RECONNECT
             )
         options = own_options(self._optimizer)
         for name, value in self._options.items():
             if options.get(name) != value:
                 raise PartitionerError(
                     f"{name} has changed since the client connected, and only the settings in the "
-                    f"optimizer's groups are followed. {_RECONNECT}"
+                    f"optimizer's groups are followed. {RECONNECT}"
                 )
 
     def settle(self) -> None:

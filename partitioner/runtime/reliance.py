@@ -10,7 +10,7 @@ from partitioner.runtime.division import Division
 from partitioner.tracing import places
 from partitioner.tracing.layers import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
 from partitioner.tracing.looks import Look, looks_within
-from partitioner.tracing.places import MISSING, MODEL, Outside, Place, Roots
+from partitioner.tracing.places import MISSING, Outside, Place, Roots
 from partitioner.tracing.steps import Step
 from partitioner.tracing.templates import Submodule
 
@@ -57,18 +57,18 @@ def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
     for division in divisions:
         for step in division.remote_steps:
             looks += _again(division.program.recording.settings.get(step, ()), roots)
-        for place in division.loose_buffers:
-            looks.append(
-                Look.at(Place(MODEL, place.keys[:-1]), place.holder(roots), place.keys[-1:])
-            )
+        looks += (_look_at_entry(place, roots) for place in division.loose_buffers)
         for place in division.server_state:
-            if (holder := place.holder(roots)) is not MISSING:
-                looks.append(Look.at(Place(place.root, place.keys[:-1]), holder, place.keys[-1:]))
-                looks += (
-                    looks_within(place, place.get(roots)) if place.keys[-1] != places.ALL else []
-                )
+            if place.holder(roots) is not MISSING:
+                looks.append(_look_at_entry(place, roots))
+                if place.keys[-1] != places.ALL:
+                    looks += looks_within(place, place.get(roots))
     # A generator of random numbers moves on at its own pace on each side.
     return [look for look in looks if not isinstance(look.holder, places.GENERATORS)]
+
+
+def _look_at_entry(place: Place, roots: Roots) -> Look:
+    return Look.at(Place(place.root, place.keys[:-1]), place.holder(roots), place.keys[-1:])
 
 
 def _again(looks: Iterable[Look], roots: Roots) -> Iterator[Look]:

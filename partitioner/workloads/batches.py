@@ -11,15 +11,13 @@ fed, and the length of the labels. With an input of 100x4x8:
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from partitioner.tracing.inputs import batch_size_of
 from partitioner.tracing.program import Program
-from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.tracing.templates import Scope, Submodule, tensors_in
-from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
+from partitioner.workloads.stepping import traced_on_cpu
 from partitioner.workloads.workload import Workload
 
 _IMAGE_AXES = 4
@@ -92,7 +90,5 @@ def _batch_fed(program: Program) -> int | None:
 
 
 def _traced(work: Workload) -> Program:
-    with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
-        enter_mode(work, "inference", sandbox)
-        move_modules(work, cpu := torch.device("cpu"))
-        return trace_step(work, "inference", cpu, sandbox)
+    with traced_on_cpu(work, "inference") as program:
+        return program

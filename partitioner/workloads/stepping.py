@@ -1,7 +1,8 @@
 """Tracing one step of a workload, as the profiler, a client and a server all do."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from partitioner.tracing.modes import switch
 from partitioner.tracing.program import Program
 from partitioner.tracing.router import Detour
 from partitioner.tracing.running import record, record_this_call
-from partitioner.tracing.sandbox import Sandbox
+from partitioner.tracing.sandbox import Sandbox, collector_paused
 from partitioner.workloads.placing import place
 from partitioner.workloads.workload import Workload
 
@@ -67,3 +68,12 @@ def trace_step(
         return Program(record_this_call(subject, detour.state, detour.state_values, detour.answers))
 
     return place((work.args, work.kwargs, work.labels), device, trace)
+
+
+@contextmanager
+def traced_on_cpu(work: Workload, mode: Mode) -> Iterator[Program]:
+    """A step's program. Within the block the model is in that mode, and on the CPU."""
+    with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
+        enter_mode(work, mode, sandbox)
+        move_modules(work, cpu := torch.device("cpu"))
+        yield trace_step(work, mode, cpu, sandbox)
