@@ -16,6 +16,7 @@ _SIZE_UNITS = {"bytes": 1.0, "kib": 1024.0, "mib": 1024.0**2, "gib": 1024.0**3}
 _NAMES = {
     "layer": ("layer",),
     "inputs": ("inputs", "parents", "predecessors"),
+    "returned": ("returned",),
     "forward": ("forward", "fwd", "fw"),
     "backward": ("backward", "bwd", "bw"),
     "update": ("update", "optimizer"),
@@ -61,7 +62,7 @@ def find_columns(cells: Cells, *, may_train: bool) -> tuple[dict[str, Column], l
             )
         columns[quantity] = Column(position, heading, factor)
 
-    missing = [quantity for quantity in _NAMES if quantity not in columns]
+    missing = [quantity for quantity in _SPELLINGS if quantity not in columns]
     layers = [as_text(row[columns["layer"].position]) for _, row in cells.rows]
     unread = []
     for position in others:

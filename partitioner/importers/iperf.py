@@ -1,10 +1,15 @@
 """Links from `iperf3 --json`."""
 
+import math
 from typing import Any
 
 import msgspec
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.units import format_rate
+
+# A run that delivers this much of what it was allowed to send has not shown the link's limit.
+_NEAR_CAP = 0.9
 
 
 class _Sum(msgspec.Struct):
@@ -29,11 +34,16 @@ class _End(msgspec.Struct):
 
 class _TestStart(msgspec.Struct):
     reverse: int = 0
+    protocol: str = "TCP"
+    num_streams: int = 1
+    target_bitrate: float | None = None
+    fqrate: float = 0.0
 
 
 class _Start(msgspec.Struct):
     test_start: _TestStart = msgspec.field(default_factory=_TestStart)
     accepted_connection: dict[str, Any] | None = None
+    target_bitrate: float | None = None
 
 
 class _Iperf(msgspec.Struct):
@@ -70,6 +80,22 @@ def read_iperf(text: str) -> dict[str, float]:
         found[direction] = end.sum.bits_per_second * (1 - end.sum.lost_percent / 100)
     if end.sum_received_bidir_reverse:
         found["downlink"] = end.sum_received_bidir_reverse.bits_per_second
+    cap_bps = _cap_bps(run)
+    if max(found.values()) >= _NEAR_CAP * cap_bps:
+        raise PartitionerError(
+            f"That run sent at most {format_rate(cap_bps)}, and the link kept up, so its capacity "
+            "is unknown. Run iperf3 without -u, -b and --fq-rate."
+        )
     if rtts_us := [stream.sender.min_rtt for stream in end.streams if stream.sender.min_rtt]:
         found["rtt"] = min(rtts_us) / 1e6
     return found
+
+
+def _cap_bps(run: _Iperf) -> float:
+    """The rate that the sender was held to. The options limit each stream, and 0 is no limit."""
+    test = run.start.test_start
+    target_bps = run.start.target_bitrate if test.target_bitrate is None else test.target_bitrate
+    if target_bps is None and test.protocol == "UDP" and run.end.sum:
+        # Old versions do not record the cap, but UDP has one by default, and sends at it.
+        return run.end.sum.bits_per_second
+    return test.num_streams * min(target_bps or math.inf, test.fqrate or math.inf)

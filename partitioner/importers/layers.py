@@ -23,10 +23,14 @@ class Layer(NamedTuple):
     timing: Timing
     parameter_bytes: float | None
     kind: str = ""
+    is_returned: bool = False
 
 
 def build_profile(layers: list[Layer], model: str, mode: Mode, notes: list[str]) -> Profile:
-    """Layers without consumers are the outputs. In training, all but inputs need a gradient."""
+    """The outputs are the layers marked as returned or, if none is, those that nothing reads.
+
+    In training, all tensors but inputs need a gradient.
+    """
     training = mode == "training"
     ordered = _in_order(layers)
     tensor_of = {layer.name: index for index, layer in enumerate(ordered)}
@@ -46,7 +50,8 @@ def build_profile(layers: list[Layer], model: str, mode: Mode, notes: list[str])
     if not nodes:
         raise PartitionerError("There are no layers after the input.")
     read = {tensor for node in nodes for tensor in node.inputs}
-    outputs = tuple(i for i, t in enumerate(tensors) if i not in read and t.producer is not None)
+    unread = tuple(i for i, t in enumerate(tensors) if i not in read and t.producer is not None)
+    outputs = tuple(i for i, layer in enumerate(ordered) if layer.is_returned) or unread
     return Profile(
         model=model,
         mode=mode,

@@ -17,7 +17,14 @@ from partitioner.importers.layers import Layer, build_profile
 from partitioner.importers.numbers import NumberReader
 from partitioner.importers.totals import Row, without_totals
 
-_INPUT_NAME = re.compile(r"input|data|image|^(x|in)$", re.IGNORECASE)
+# A name of these words alone, such as `input_ids` or `DataLoader`, but not `image_encoder`.
+_INPUT_NAME = re.compile(
+    r"(load|raw|[\W_])*(input|data|image|img|x|in)"
+    r"(input|data|image|s|ids|batch|tensor|load(er|ing)?|[\W_\d])*",
+    re.IGNORECASE,
+)
+_YES = ("yes", "true", "1", "x")
+_NO = ("no", "false", "0", "")
 # The input, of no size, that an exported node reads if it reads nothing.
 _NOTHING = "(nothing)"
 # An exported row: its name, times, output bytes, parameter bytes and inputs.
@@ -45,7 +52,7 @@ def read_table(path: PathLike, mode: Mode | None) -> Profile:
         timing = Timing(forward_s, backward_s, update_s)
         parameter_bytes = row.figures.get("parameter")
         if not inputs and timing.total_s:
-            if parameter_bytes or not _INPUT_NAME.search(row.name):
+            if parameter_bytes or not _INPUT_NAME.fullmatch(row.name):
                 raise PartitionerError(
                     f"{row.where} must be the model's input, since it reads no other row, but "
                     f"{row.name!r} takes time. If it is an input, write times of 0. If it is a "
@@ -53,9 +60,8 @@ def read_table(path: PathLike, mode: Mode | None) -> Profile:
                 )
             notes.append(f"{row.name} is an input, so its time counts as 0.")
         output_bytes = row.figures["output"]
-        layers.append(
-            Layer(row.name, row.where, inputs or None, output_bytes, timing, parameter_bytes)
-        )
+        layer = Layer(row.name, row.where, inputs or None, output_bytes, timing, parameter_bytes)
+        layers.append(layer._replace(is_returned=row.is_returned))
     if "backward" not in columns and mode == "training":
         notes.append("The table has no backward times, so they count as 0.")
     mode = mode or ("training" if "backward" in columns else "inference")
@@ -84,7 +90,10 @@ def _read_rows(cells: Cells, columns: dict[str, Column]) -> list[Row]:
         inputs = []
         if "inputs" in columns:
             inputs = layers_named(as_text(row[columns["inputs"].position]), known)
-        rows.append(Row(where, name, inputs, figures, fault))
+        mark = as_text(row[columns["returned"].position]) if "returned" in columns else ""
+        if mark.lower() not in _YES + _NO:
+            fault = fault or PartitionerError(f"{where}: returned is {mark!r}. Write yes or no.")
+        rows.append(Row(where, name, inputs, figures, fault, mark.lower() in _YES))
     return rows
 
 
@@ -110,6 +119,7 @@ def export_table(profile: Profile, path: PathLike) -> None:
             f"The name {spaced!r} has a space, so the inputs column cannot hold it."
         )
     needs_inputs = not is_chain or _may_be_misread(entries)
+    returned = _returned(profile, sources, entries)
     rows: list[dict[str, Any]] = [
         {"layer": name, "forward_ms": timing.forward_s * 1e3}
         | (
@@ -120,11 +130,22 @@ def export_table(profile: Profile, path: PathLike) -> None:
         | {"output_bytes": size_bytes}
         | ({} if graph.nodes[0].parameter_bytes is None else {"parameter_bytes": weight_bytes})
         | ({"inputs": " ".join(inputs)} if needs_inputs else {})
+        | ({"returned": "yes" if name in returned else "no"} if returned else {})
         for name, timing, size_bytes, weight_bytes, inputs in entries
     ]
     save_table(
         path, _to_xlsx(rows) if Path(path).suffix.lower() == ".xlsx" else to_csv(rows).encode()
     )
+
+
+def _returned(profile: Profile, sources: list[str], entries: list[_Entry]) -> set[str]:
+    """The rows that the device gets back, or none if those are just the rows that nothing reads."""
+    graph = profile.graph
+    if not (graph.outputs and graph.complete and all(profile.timings)):
+        return set()
+    returned = {sources[tensor] for tensor in (*graph.outputs, *graph.written_back)}
+    read = {name for *_, inputs in entries for name in inputs}
+    return set() if returned == graph.index.keys() - read else returned
 
 
 def _may_be_misread(chain: list[_Entry]) -> bool:

@@ -30,7 +30,7 @@ _ROUNDING = 0.02
 # A whole that is timed on its own has noise, and includes what happens between its parts.
 _LEAST_OF_SUM = 0.95
 _MOST_OF_SUM = 1.15
-# Beyond this multiple of all the others' time, only its name makes a row suspect.
+# Beyond this multiple of all the others' time, a size that every layer has is no sign of a total.
 _MOST_OF_SUM_IF_DOUBTFUL = 1.5
 _SEVERAL_TIMES = 3
 _MANY_TIMES = 4
@@ -51,6 +51,7 @@ class Row(NamedTuple):
     inputs: list[str]
     figures: dict[str, float]
     fault: PartitionerError | None
+    is_returned: bool = False
 
     @property
     def forward_s(self) -> float:
@@ -111,24 +112,22 @@ def without_totals(rows: list[Row]) -> tuple[list[Row], list[str]]:
         elif is_named:
             raise _refusal(row)
         # Under any other name, the first row is the input, whose time is data loading.
-        elif index != 0 and _may_be_whole(row, others, others_s):
-            if not _has_own_size(row, others):
+        elif index != 0 and len({other.forward_s for other in others} - {0}) >= _SEVERAL_TIMES:
+            if not _has_own_size(row, others, others_s):
                 raise _refusal(row)
             doubts.append(
-                f"{row.where}, {row.name!r}, takes about as long as all other rows together, and "
-                "counts as a layer. Delete it if it is a total."
+                f"{row.where}, {row.name!r}, takes about as long as all other rows together, or "
+                "longer, and counts as a layer. Delete it if it is a total."
             )
     return layers, [f"{row.where} adds up other rows, and is left out." for row in totals] + doubts
 
 
-def _may_be_whole(row: Row, others: list[Row], others_s: float) -> bool:
-    times = {other.forward_s for other in others if other.forward_s}
-    return len(times) >= _SEVERAL_TIMES and row.forward_s <= _MOST_OF_SUM_IF_DOUBTFUL * others_s
-
-
-def _has_own_size(row: Row, others: list[Row]) -> bool:
+def _has_own_size(row: Row, others: list[Row], others_s: float) -> bool:
     """Whether its size is none that a total gives: nothing, the model's output's, or the sum."""
     sizes = [other.figures.get("output", 0.0) for other in others]
+    is_usual_size = set(sizes[1:]) == {row.figures.get("output")}
+    if is_usual_size and row.forward_s > _MOST_OF_SUM_IF_DOUBTFUL * others_s:
+        return True
     return not any(
         math.isclose(row.figures.get("output", 0.0), size, rel_tol=_ROUNDING)
         for size in (0.0, sizes[-1], sum(sizes), sum(sizes[1:]))

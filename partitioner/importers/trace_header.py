@@ -16,14 +16,17 @@ _OTHER_TIMES = frozenset(
     {"interval", "period", "length", "len", "span", "window", "slot", "step", "hold", "dwell"}
     | {"delta", "dt", "δt", "diff", "gap", "end", "stop", "until", "rtt", "latency", "delay"}
 )
+# Among many columns, these may as well be a vehicle's speed, a channel's width or a battery's.
+_VAGUE_RATES = frozenset({"speed", "bandwidth", "bw", "capacity"})
+_DIRECTIONS = frozenset({"uplink", "downlink", "upload", "download"})
 _ROLE_NAMED: dict[str, Role] = {
     **dict.fromkeys(("t", "ts", "time", "timestamp", "elapsed"), "time"),
     **dict.fromkeys(_DURATION_WORDS, "time"),
-    **dict.fromkeys(("rate", "bitrate", "bandwidth", "bw", "throughput", "goodput"), "rate"),
-    **dict.fromkeys(("speed", "capacity"), "rate"),
+    **dict.fromkeys(("rate", "bitrate", "throughput", "tput", "goodput"), "rate"),
+    **dict.fromkeys(_VAGUE_RATES, "rate"),
 }
 # Words that can stand in a heading without being its unit.
-_PLAIN_WORDS = frozenset({*_ROLE_NAMED, "up", "down", "uplink", "downlink", "upload", "download"})
+_PLAIN_WORDS = frozenset({*_ROLE_NAMED, *_DIRECTIONS, "up", "down"})
 _RATE_UNIT = re.compile(
     r"(?<![a-z])(?P<prefix>kilo|mega|giga|[kmg]i?|)[-_ ]?(?P<amount>bits?|bytes?|b)"
     r"(?P<per>ps|(?:\s*/\s*|[-_ ]per[-_ ]|_)(?:seconds?|secs?|s))?(?![a-z])",
@@ -86,8 +89,11 @@ def time_and_rate(headings: list[str], number: int) -> list[int]:
     found: dict[Role, list[int]] = {"time": [], "rate": []}
     for position, heading in enumerate(headings):
         words = words_of(heading)
-        roles = {_ROLE_NAMED[word] for word in words if word in _ROLE_NAMED}
-        if any(unit["per"] for unit in _RATE_UNIT.finditer(heading)):
+        roles = {_ROLE_NAMED[word] for word in set(words) - _VAGUE_RATES if word in _ROLE_NAMED}
+        if any(unit["per"] or _rate_factor(unit) for unit in _RATE_UNIT.finditer(heading)):
+            roles.add("rate")
+        # `upload` and `upload_speed` are rates, but `upload_bytes` and `upload_time` are not.
+        if _DIRECTIONS.intersection(words) and _DIRECTIONS.issuperset(set(words) - _VAGUE_RATES):
             roles.add("rate")
         # `ms` is the time, but `rtt_ms` is not.
         if words and time_units(words) == words:
@@ -100,8 +106,8 @@ def time_and_rate(headings: list[str], number: int) -> list[int]:
     for role, positions in found.items():
         if len(positions) != 1:
             raise PartitionerError(
-                f"Line {number} heads {len(positions)} columns that hold a {role}. Keep only the "
-                f"time and the rate. {_ADVICE}"
+                f"Line {number} heads {len(positions)} columns that clearly hold a {role}. Keep "
+                f"only the time and the rate. {_ADVICE}"
             )
     return found["time"] + found["rate"]
 

@@ -19,8 +19,8 @@ _DATA = re.compile(
     r'(^|[,;|\t])\s*"?[-+]?[\d.]+([eE][-+]?\d+)?"?\s*([,;|\t]|$)|^[-+]?[\d.,]+ +\S+$|^(?i:nan|inf) '
 )
 # The factor of a column with no stated unit, and the largest number that can be in that unit. Unix
-# time in milliseconds is above the first, and a link of 1 Mbit/s given in bit/s above the second.
-_ASSUMED = {"time": (1.0, 1e11), "rate": (1e6, 8e5)}
+# time in milliseconds is above the first. Few links reach the second, and most do in kbit/s.
+_ASSUMED = {"time": (1.0, 1e11), "rate": (1e6, 2500)}
 # The headings of columns that have no names: pandas counts from 0, and others from 1.
 _NUMBERED_HEADINGS = (["0", "1"], ["1", "2"])
 # A first step that is more than this many times the longest other one does not belong with them.
@@ -151,7 +151,7 @@ def _in_base_units(numbers: np.ndarray, column: Column, lines: list[Line]) -> np
         number, line = lines[int(numbers.argmax())]
         raise PartitionerError(
             f"Line {number} is {line[:40]!r}, too large for seconds and Mbit/s. "
-            "State the units in a header, like time_ms,rate_bps."
+            "State the units in a header, like time_s,rate_kbps."
         )
     if column.role == "time" and not column.holds_durations:
         # Before scaling, which would round away the steps of a large timestamp.

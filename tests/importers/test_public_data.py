@@ -124,6 +124,29 @@ def test_iperf_output_that_would_mislead_is_refused(tmp_path, start, end, cause)
         pt.import_link(path)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_capped"),
+    [
+        ({"protocol": "UDP", "target_bitrate": 4e6}, True),
+        ({"protocol": "UDP"}, True),
+        ({"target_bitrate": 1e6, "num_streams": 4}, True),
+        ({"target_bitrate": 0, "fqrate": 4.1e6}, True),
+        ({"target_bitrate": 4e6, "num_streams": 4}, False),
+        ({"protocol": "UDP", "target_bitrate": 1e8}, False),
+        ({"protocol": "UDP", "target_bitrate": 0}, False),
+    ],
+)
+def test_a_capped_run_counts_only_if_the_link_fell_short(tmp_path, settings, is_capped):
+    end = {"sum": {"bits_per_second": 4e6}, "sum_received": {"bits_per_second": 4e6}}
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps({"start": {"test_start": settings}, "end": end}))
+    if is_capped:
+        with pytest.raises(pt.PartitionerError, match="its capacity is unknown"):
+            pt.import_link(path)
+    else:
+        assert pt.import_link(path).uplink_bps == 4e6
+
+
 def test_no_layer_of_nasnet_is_free_to_send(shared_data):
     profile = pt.import_profile(shared_data / "pipedream/nasnetamobile.txt")
     sizes = {row["node"]: row["output_bytes"] for row in profile.rows()}

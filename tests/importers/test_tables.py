@@ -204,6 +204,7 @@ def test_each_call_of_a_container_holds_its_own_children(tmp_path):
         (f"{FEATURES}Total time,40,7\n", "Row 6 is a total"),
         (f"{FEATURES}Total with loading,40,7\n", "Row 6 is a total"),
         (f"{FEATURES}Gesamtzeit,20,2000\n", "Row 6 is a total"),
+        (f"{FEATURES}Gesamtzeit,60,2000\n", "Row 6 is a total"),
         (f"AlexNet,20,2000\n{FEATURES}", "Row 3 is a total"),
     ],
 )
@@ -218,6 +219,8 @@ def test_doubtful_containers_and_totals_are_refused(tmp_path, rows, cause):
         ("conv,10,80\nconv.relu,2,80\n", 0.012, 1),
         ("b,12.3,80\nb.conv,10,80\nb.conv.relu,1,80\nb.pool,1,80\n", 0.012, 2),
         (f"{FEATURES}fc,20,40\n", 0.039, 1),
+        (f"{FEATURES}fc,60,40\n", 0.079, 1),
+        ("a,1,8\nb,2,8\nc,3,8\nd,50,8\n", 0.056, 1),
         (f"input.norm,1,6000\n{FEATURES}total_loss,1,4\n", 0.021, 0),
     ],
 )
@@ -269,9 +272,30 @@ def test_a_mark_that_could_be_either_is_refused(tmp_path):
         imported(tmp_path, "layer;forward_ms;output_bytes\nx;0;8\na;1,250;8")
 
 
-def test_a_chain_must_start_with_its_input(tmp_path):
+@pytest.mark.parametrize("name", ["conv", "image_encoder", "input_proj", "data_bn", "InputNorm"])
+def test_a_chain_must_start_with_its_input(tmp_path, name):
     with pytest.raises(pt.PartitionerError, match="Row 2 must be the model's input"):
-        imported(tmp_path, "layer,forward_ms,output_bytes\nconv,2,8\nfc,1,8")
+        imported(tmp_path, f"layer,forward_ms,output_bytes\n{name},2,8\nfc,1,8")
+
+
+@pytest.mark.parametrize("name", ["x", "Input0", "input_ids", "images", "DataLoader", "load data"])
+def test_an_inputs_time_is_loading(tmp_path, name):
+    assert imported(tmp_path, f"layer,forward_ms,output_bytes\n{name},2,8\nfc,1,8").total_s == 0.001
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+@pytest.mark.parametrize(("outputs", "down_bytes"), [((1, 3), 800 + 400), ((3, 4), 400 + 40)])
+def test_an_export_keeps_what_the_model_returns(tmp_path, ending, outputs, down_bytes):
+    chain = imported(tmp_path, CHAIN, mode="inference")
+    path = tmp_path / f"out.{ending}"
+    pt.export_table(replace(chain, graph=replace(chain.graph, outputs=outputs)), path)
+    again = pt.import_profile(path)
+    assert pt.plan(again, again, "4g", at="input").down_bytes == down_bytes
+
+
+def test_returned_is_yes_or_no(tmp_path):
+    with pytest.raises(pt.PartitionerError, match="Row 3: returned is 'ja'"):
+        imported(tmp_path, "layer,forward_ms,output_bytes,returned\nx,0,8,\na,1,8,ja")
 
 
 def test_too_many_rows(tmp_path, monkeypatch):
