@@ -18,6 +18,7 @@ from partitioner.core.options import MachineName, Options
 from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
+from partitioner.core.units import format_bytes
 from partitioner.planning.matching import match
 
 Floats = NDArray[np.float64]
@@ -34,13 +35,18 @@ class CostModel:
     `compute`, `packing` (by position), `sent`, `tensor_count` (by hop and direction) and `trips`
     (by hop) are indices into the vector of quantities. `returns` is true for the U shape, whose
     last stage is on the device again. `results` are the tensors that the device needs after a call.
+    `notes` say what was estimated, or taken from a table in place of a measured figure.
     """
 
     def __init__(self, profiles: Mapping[MachineName, Profile], options: Options) -> None:
         self.profiles = profiles
         self.options = options
         self.machines = list(profiles)
-        self.graph, self.timings = match(profiles)
+        matched = match(profiles)
+        self.graph = matched.graph
+        self.timings = matched.timings
+        self.notes = list(matched.notes)
+        self._input_bytes = self._sent_input_bytes(matched.input_bytes)
         self.training = profiles["device"].mode == "training"
         self.returns = self.training and any(
             names_labels(name) or labels_like(self.graph, name) for name in options.private
@@ -66,6 +72,26 @@ class CostModel:
         self._index_reads()
         self._price_crossings()
         self._price_hops()
+
+    def _sent_input_bytes(self, from_tables: Mapping[int, int]) -> dict[int, int]:
+        """The inputs that travel in another size than the graph's. An option overrides a table."""
+        tensors = self.graph.tensors
+        sizes = {}
+        for name, size_bytes in self.options.input_bytes:
+            named = inputs_named(self.graph, name)
+            if len(named) != 1:
+                names = ", ".join(tensors[tensor].name for tensor in named)
+                raise PartitionerError(f"Give a size for each input, as NAME=SIZE: {names}.")
+            sizes[named[0]] = size_bytes
+        for tensor, size_bytes in from_tables.items():
+            if tensor not in sizes:
+                sizes[tensor] = size_bytes
+                self.notes.append(
+                    f"The input {tensors[tensor].name} is sent as the table's "
+                    f"{format_bytes(size_bytes)}, not as the measured "
+                    f"{format_bytes(tensors[tensor].size_bytes)}."
+                )
+        return sizes
 
     def _index_reads(self) -> None:
         """List every read of a tensor.
@@ -100,13 +126,9 @@ class CostModel:
             has_gradient[DOWN] = has_gradient[UP]
         self.gradient_bytes = np.where(has_gradient, narrowed, 0.0)
         self.wire_bytes, converted = narrowed.copy(), narrowed < stored
-        for name, size_bytes in self.options.input_bytes:
-            named = inputs_named(self.graph, name)
-            if len(named) != 1:
-                names = ", ".join(tensors[tensor].name for tensor in named)
-                raise PartitionerError(f"Give a size for each input, as NAME=SIZE: {names}.")
-            stored[named] = self.wire_bytes[named] = size_bytes
-            converted[named] = False
+        for tensor, size_bytes in self._input_bytes.items():
+            stored[tensor] = self.wire_bytes[tensor] = size_bytes
+            converted[tensor] = False
 
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
         for position, profile in enumerate(self.profiles.values()):
@@ -195,8 +217,11 @@ class CostModel:
         """For each part of the pipeline, how often a step takes each quantity's time there."""
         unit = np.eye(self.quantity_count)
         machines = unit[self.compute] + unit[self.packing]
+        links = unit[self.sent]
+        # A client has only its device and the first link to itself.
         machines[1:] *= self.options.clients
-        return np.vstack([machines, unit[self.sent.ravel()]])
+        links[1:] *= self.options.clients
+        return np.vstack([machines, *links])
 
     @cached_property
     def _fixed_seconds(self) -> Floats:

@@ -99,6 +99,7 @@ def _notes(rules: Constraints, leaving: Flags) -> list[str]:
                 f"The {machine}'s profile is noisy: its spread is {quality.spread:.0%}, and its "
                 f"nodes add up to {quality.sum_error:+.0%} against a plain step."
             )
+    notes += cost.notes
     notes += rules.privacy_notes
     if options.precision != "fp32":
         notes.append(f"Sending {options.precision} changes the model's outputs.")

@@ -1,7 +1,7 @@
 """Checking that profiles are of one model, and laying their timings along one graph."""
 
-import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,12 +10,19 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph
 from partitioner.core.options import MachineName
 from partitioner.core.profile import Profile, Timing
-
-# Tables round their sizes, often to a KiB with a few decimals.
-_SIZE_TOLERANCE = 0.01
+from partitioner.planning.tables import fill_gaps, same_size, stated_input_bytes
 
 
-def match(profiles: Mapping[MachineName, Profile]) -> tuple[Graph, list[list[Timing | None]]]:
+class Match(NamedTuple):
+    """`input_bytes` are the sizes, by tensor, that a table gives in place of the graph's."""
+
+    graph: Graph
+    timings: list[list[Timing | None]]
+    input_bytes: dict[int, int]
+    notes: list[str]
+
+
+def match(profiles: Mapping[MachineName, Profile]) -> Match:
     """The graph that the profiles share, and each one's timing for every node of it."""
     for machine, profile in profiles.items():
         if not isinstance(profile, Profile):
@@ -27,7 +34,10 @@ def match(profiles: Mapping[MachineName, Profile]) -> tuple[Graph, list[list[Tim
         raise PartitionerError("Every profile is only a head. Profile the server without --until.")
     leader = max(whole, key=lambda machine: _detail(profiles[machine]))
     reference = profiles[leader]
-    graph, timings = reference.graph, []
+    graph = reference.graph
+    timings = []
+    input_bytes: dict[int, int] = {}
+    notes = []
     for machine, profile in profiles.items():
         if found := _difference(profile, reference):
             raise PartitionerError(
@@ -37,8 +47,14 @@ def match(profiles: Mapping[MachineName, Profile]) -> tuple[Graph, list[list[Tim
         if profile.source == reference.source and profile.graph is not reference.graph:
             graph = _with_ordering_of(graph, profile.graph)
         by_name = dict(zip(profile.graph.index, profile.timings, strict=True))
-        timings.append([by_name.get(node.name) for node in graph.nodes])
-    return graph, timings
+        own = [by_name.get(node.name) for node in graph.nodes]
+        if profile.source == "imported" and reference.source == "measured":
+            own, gap_notes = fill_gaps(machine, own, reference)
+            notes += gap_notes
+            # Inputs start on the device, so the table that is nearest to it decides.
+            input_bytes = stated_input_bytes(profile.graph, graph, own) | input_bytes
+        timings.append(own)
+    return Match(graph, timings, input_bytes, notes)
 
 
 def _detail(profile: Profile) -> tuple[bool, ...]:
@@ -68,7 +84,7 @@ def _difference_by_name(table: Graph, traced: Graph) -> Difference | None:
             return Difference("graph", f"the node {node.name!r}", "no node of that name")
         own = sum(table.tensors[t].size_bytes for t in made)
         other = sum(traced.tensors[t].size_bytes for t in traced.products[traced.index[node.name]])
-        if not math.isclose(own, other, rel_tol=_SIZE_TOLERANCE, abs_tol=8):
+        if not same_size(own, other):
             what = f"the output of {node.name} (is the batch the same?)"
             return Difference(what, f"{own} B", f"{other} B")
     return None

@@ -162,11 +162,13 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
                     counts[-1 - hop] += 1
         trips = sum(link.rtt_s for link in links[: max(where)]) * (2 if u_shape else 1)
         waiting = sum(work[1:] + up[1:] + down[1:]) + trips
+        # Every client's step passes through the one edge, its one link onward, and the one server.
+        shared = [clients * s for s in work[1:] + up[1:] + down[1:]]
         radio, link = links[0].radio, links[0]
         yield {
             "where": where,
             "latency": work[0] + up[0] + down[0] + waiting,
-            "throughput": max(work[0], *up, *down, *(clients * s for s in work[1:])),
+            "throughput": max(work[0], up[0], down[0], *shared),
             "energy": powers[0] * work[0]
             + up[0] * (radio.alpha_up * link.uplink_bps / 1e6 + radio.beta) / 1e3
             + down[0] * (radio.alpha_down * link.downlink_bps / 1e6 + radio.beta) / 1e3

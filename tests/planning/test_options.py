@@ -78,6 +78,13 @@ def test_an_epoch_waits_for_each_step_and_for_a_shared_server(chain, clients, st
     assert pt.plan(*chain, LINK, at="a", **options).epoch_s == pytest.approx(100 * step_s)
 
 
+def test_clients_share_the_link_from_the_edge(chain):
+    options = {"objective": "throughput", "clients": 10, "edge": chain[1]}
+    plan = pt.plan(*chain, LINK, at=["a", "b"], edge_link=pt.Link("4Mbps"), **options)
+    # Ten times b's megabyte, at half a megabyte a second.
+    assert plan.step_s == pytest.approx(20)
+
+
 def test_a_plan_says_that_a_profile_is_noisy():
     steady = pt.load("epyc-2-threads/alexnet-inference-b1")
     noisy = replace(steady, quality=replace(steady.quality, spread=1.4))
