@@ -5,7 +5,7 @@ import numpy as np
 from partitioner.core.tabular import Row
 from partitioner.reporting.study import BASELINES, Study
 from partitioner.reporting.summaries import OBJECTIVES, plans_table, sweep_table
-from partitioner.reporting.table import Column, Table
+from partitioner.reporting.table import Column, Table, short_number
 
 
 def provenance(study: Study) -> str:
@@ -129,8 +129,8 @@ def sweep_terms(study: Study) -> str:
     deadline = " The deadline is left out." * (study.recipe.options.deadline_s is not None)
     ratio = link.downlink_bps / link.uplink_bps
     return (
-        f"The downlink changes with the uplink, and is {ratio:.3g} times it throughout. "
-        f"The round trip stays {1e3 * link.rtt_s:.3g} ms.{deadline}"
+        f"The downlink changes with the uplink, and is {short_number(ratio)} times it throughout. "
+        f"The round trip stays {short_number(1e3 * link.rtt_s)} ms.{deadline}"
     )
 
 

@@ -120,11 +120,12 @@ def _span(counts: list[int]) -> str:
 
 
 def _aims(options: Options) -> list[str]:
+    shared = "the edge, its link onward and the server" if options.edge_link else "the server"
     aim = {
         "latency": "the latency of one step",
         "energy": "the device's energy for one step",
         "throughput": f"the slowest part of a pipeline in which {options.clients} client(s) "
-        "share the server",
+        f"share {shared}",
     }[options.objective]
     limits = [f"{name} pinned to the {machine}" for name, machine in options.pins]
     if options.private:

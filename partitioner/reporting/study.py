@@ -14,6 +14,7 @@ from partitioner.planning.sweeping import sweep
 from partitioner.reporting.cut_columns import CutColumn, cut_columns
 from partitioner.reporting.grouping import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
+from partitioner.reporting.table import short_number
 
 BASELINES = {
     "all_device": "All on the device",
@@ -117,7 +118,7 @@ class Study:
 
 def link_names(links: tuple[Link, ...]) -> list[str]:
     """A short name for each link, that no other has."""
-    names = [link.name or f"{link.uplink_bps / 1e6:.3g} Mbit/s" for link in links]
+    names = [link.name or f"{short_number(link.uplink_bps / 1e6)} Mbit/s" for link in links]
     if len(set(links)) < len(links):
         raise PartitionerError("The same link is given twice.")
     return [f"{name} ({k + 1})" if names.count(name) > 1 else name for k, name in enumerate(names)]

@@ -9,7 +9,7 @@ from partitioner.core.profile import LARGE_DRIFT
 from partitioner.core.tabular import Row
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
 from partitioner.core.verification import Verification
-from partitioner.reporting.table import Column, Kind, Table, format_value
+from partitioner.reporting.table import Column, Kind, Table, format_value, short_number
 
 OBJECTIVES: dict[str, Column] = {
     "latency": Column("total_s", "Total", "seconds"),
@@ -244,7 +244,7 @@ def range_line(link: Link, low_bps: float, high_bps: float) -> str:
     downlinks = _bounds(low_bps * ratio, high_bps * ratio)
     return (
         f"This cut is the best at every uplink{_bounds(low_bps, high_bps)}, if the downlink "
-        f"changes with it{downlinks} ({ratio:.3g}× the uplink) and the round trip stays "
+        f"changes with it{downlinks} ({short_number(ratio)}× the uplink) and the round trip stays "
         f"{format_seconds(link.rtt_s)}."
     )
 

@@ -35,6 +35,12 @@ def unit_for(kind: Kind, values: list[float]) -> tuple[str, float]:
     return next((unit for unit in reversed(units) if median >= unit[1]), units[0])
 
 
+def short_number(value: float) -> str:
+    """At most three significant digits, with no exponent: `0.1`, `5.85` or `1000`."""
+    text = format_number(value)
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
 def format_value(value: Any, kind: Kind) -> str:
     """One value, with its own unit."""
     if value is None:

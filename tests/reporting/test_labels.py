@@ -9,10 +9,16 @@ from msgspec.structs import replace
 import partitioner as pt
 from partitioner.core.units import format_bytes
 from partitioner.reporting.api import remake
+from partitioner.reporting.study import link_names
 from partitioner.reporting.summaries import verification_lines
 
 STORED = Path(__file__).parents[1] / "stored"
 ALEXNET = "epyc-2-threads/alexnet-training-b8"
+
+
+def test_a_links_name_has_no_exponent():
+    links = tuple(map(pt.Link, ["100kbps", "5.854Mbps", "20Mbps", "1Gbps", "25Gbps"]))
+    assert link_names(links) == [f"{n} Mbit/s" for n in ("0.1", "5.85", "20", "1000", "25000")]
 
 
 def crosses(axes):
