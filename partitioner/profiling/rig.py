@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from partitioner.core.memory import moments
+from partitioner.tracing.optimizer_copies import with_wrapped
 from partitioner.tracing.optimizers import groups_within
 from partitioner.tracing.program import Program
 from partitioner.tracing.stages import Runner, Shapes, Tensors
@@ -57,6 +58,7 @@ class Rig:
         for parameter, node in reversed(owners.items()):
             if parameter.requires_grad and self.training:
                 self.parameters.setdefault(node, []).append(parameter)
+        self._optimizers = with_wrapped(optimizer) if optimizer else []
         self._all_groups = optimizer.param_groups if optimizer else []
         self._groups = groups_within(self._all_groups, owners)
         self.updates_at_once = any(map(_updates_at_once, self._groups))
@@ -108,13 +110,14 @@ class Rig:
         if probe and self.parameters:
             probe.enter(self._update_moment(min(self.parameters)))
         if self.optimizer and self._groups:
-            self.optimizer.param_groups = self._groups
+            groups = self._groups
             if probe and (probe.parts_updates or not self.updates_at_once):
-                self.optimizer.param_groups = _Announced(self._groups_by_node, probe)
+                groups = _Announced(self._groups_by_node, probe)
+            self._set_groups(groups)
             try:
                 self.optimizer.step()
             finally:
-                self.optimizer.param_groups = self._all_groups
+                self._set_groups(self._all_groups)
         if probe:
             probe.updated()
         for node, parameters in self.parameters.items():
@@ -124,6 +127,10 @@ class Rig:
                 parameter.grad = None
         for tensor in self.inputs.values():
             tensor.grad = None
+
+    def _set_groups(self, groups: list[dict[str, Any]]) -> None:
+        for part in self._optimizers:
+            part.param_groups = groups
 
     def _update_moment(self, node: int) -> int:
         return moments(node, len(self.nodes))[2]

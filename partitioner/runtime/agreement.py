@@ -19,7 +19,7 @@ from partitioner.core.graph import Graph, without_wrappers
 from partitioner.runtime.protocol import Blueprint, Mark, Open, Updates, Weights
 from partitioner.tracing.cutting import check_stages
 from partitioner.tracing.layers import packed_weights
-from partitioner.tracing.optimizers import group_settings, make_optimizer
+from partitioner.tracing.optimizers import make_optimizer, settings_by_parameter
 
 _DECIMAL = re.compile(r"\d+\.\d+")
 _PARTS, _ROUNDING = 4, 1e-5
@@ -64,15 +64,18 @@ def _mark(tensor: torch.Tensor) -> Mark:
 
 def updates(choice: Any, model: nn.Module) -> Updates:
     """What the optimizer `choice` does to each of the model's parameters."""
-    keys = {tensor: key for key, tensor in named_state(model).items()}
-    optimizer = make_optimizer(choice, model.parameters())
-    if optimizer is None and any(p.requires_grad for p in model.parameters()):
-        raise PartitionerError("The optimizer holds none of this model's trainable parameters.")
-    return {
-        keys[parameter]: {"optimizer": type(optimizer).__name__} | group_settings(group)
-        for group in (optimizer.param_groups if optimizer else ())
-        for parameter in group["params"]
+    optimizer = choice
+    if not isinstance(choice, torch.optim.Optimizer):
+        optimizer = make_optimizer(choice, model.parameters())
+    settings = settings_by_parameter(optimizer) if optimizer else {}
+    found = {
+        key: {"optimizer": type(optimizer).__name__} | settings[tensor]
+        for key, tensor in named_state(model).items()
+        if tensor in settings
     }
+    if not found and any(parameter.requires_grad for parameter in model.parameters()):
+        raise PartitionerError("The optimizer holds none of this model's trainable parameters.")
+    return found
 
 
 def check_training(client: Open, server: Updates) -> None:
@@ -82,8 +85,10 @@ def check_training(client: Open, server: Updates) -> None:
         if theirs is None or own is None:
             refuse(key, *("it trained" if side else "it frozen" for side in (theirs, own)))
         for name, value in own.items():
-            if theirs.get(name, value) != value:
-                refuse(f"the {name} of {key}", theirs[name], value)
+            their_value = theirs.get(name, value)
+            is_followed = client.leads and not isinstance(their_value, str)
+            if their_value != value and not is_followed:
+                refuse(f"the {name} of {key}", their_value, value)
 
 
 def check_graph(client: Blueprint, graph: Graph, settings: list[dict[str, str]]) -> None:

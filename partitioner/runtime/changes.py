@@ -39,6 +39,7 @@ class ModelWatch:
         self._state: list[torch.Tensor] = []
         # The method that fetches the trained tensors, while they are stale.
         self._fetch: Callable[[], Any] | None = None
+        self._stale_views: list[weakref.ref[torch.Tensor]] = []
         self._stale: Any = WeakIdKeyDictionary()
         self._versions: list[tuple[torch.Tensor, tuple[int, int]]] = []
         self._hooks: list[tuple[torch.Tensor, int]] = []
@@ -66,8 +67,7 @@ class ModelWatch:
             found |= {value: name for value, name in named if isinstance(value, torch.Tensor)}
         stand_ins.release(self._tail)
         self._tail = {t: name for t, name in found.items() if id(t) not in state}
-        trained = (d for d in divisions if d.traced.mode == "training")
-        changing = {t for d in trained for t in d.changed_by_training(model)}
+        changing = {t for d in divisions for t in d.changed_by_a_call(model)}
         self._trained = [tensor for tensor in self._tail if tensor in changing]
         self._hooks = [(t, _hook_count(t)) for t in self._tail if isinstance(t, nn.Parameter)]
         self.settle()
@@ -86,7 +86,7 @@ class ModelWatch:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the server has trained since the weights were last fetched."""
+        """Whether the server has changed the weights since they were last fetched."""
         return self._fetch is not None
 
     def set_stale(self, fetch: Callable[[], None] | None) -> None:
@@ -97,13 +97,21 @@ class ModelWatch:
 
     def guard(self) -> None:
         """Give the tail's tensors the classes that `stand_ins` describes."""
+        self._release_views()
         stand_ins.watch((*self._tail, *self._state))
         if fetch := self._fetch and self._fetch():
-            stand_ins.mark_stale(self._trained, fetch)
+            views = stand_ins.views_of(self._trained)
+            self._stale_views = [weakref.ref(view) for view in views]
+            stand_ins.mark_stale([*self._trained, *views], fetch)
 
     def release(self) -> None:
         """Give them their own classes back."""
+        self._release_views()
         stand_ins.release((*self._tail, *self._state))
+
+    def _release_views(self) -> None:
+        stand_ins.release(view for own in self._stale_views if (view := own()) is not None)
+        self._stale_views = []
 
     def forbid(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Also refuse writes to these tensors, for as long as anybody holds them."""

@@ -61,8 +61,6 @@ class Client:
         self._keep = keep
         settle_allocator()
         self._sequence = 0
-        self._steps = 0
-        self._fetched_steps = 0
         # For each mode, the call that was broken off, until a retry claims its result.
         self._calls: dict[Mode, Resumable] = {}
         self._first = divide(traced, at, mode)
@@ -122,11 +120,8 @@ class Client:
 
     def _fetch(self) -> None:
         self._tail.fetch_state()
-        if self._optimizer:
-            with HeldInterrupts() as interrupts:
-                self._tail.fetch_weights(interrupts.waiting)
-                self._steps = self._tail.steps_here
-                self._fetched_steps = self._steps
+        with HeldInterrupts() as interrupts:
+            self._tail.fetch_weights(interrupts.waiting)
 
     def fetch_optimizer_on_use(self, fetch: Callable[[], None]) -> FetchOnUse | None:
         """Have any use of the state of the user's instance call `fetch`, until that is removed."""
@@ -147,12 +142,15 @@ class Client:
             return None
         saved = None
         try:
-            # Whoever has taken the trained weights may want to save the optimizer too.
-            if self._optimizer and 0 < self._steps == self._fetched_steps:
-                self._optimizer.fetch(self._tail)
-            saved = self._tail.close(self._fetched_steps)
+            # The server saves only a tail with steps that were not fetched. Any other is brought up
+            # to date here, with the optimizer, which whoever has the weights may want to save too.
+            if self._keep and not self._tail.has_unfetched_steps:
+                self._fetch()
+                if self._optimizer:
+                    self._optimizer.fetch(self._tail)
+            saved = self._tail.close()
         except (NoAnswer, Forgotten) as error:
-            if self._keep and self._steps > self._fetched_steps:
+            if self._keep and self._tail.has_unfetched_steps:
                 log.warning("This client closed without fetching its trained tail. %s", error)
         except PartitionerError as error:
             raise PartitionerError(
@@ -224,7 +222,7 @@ class Client:
         for call in router.calls(*batch, self._is_usable):
             division, sequence = call.route, self._sequence
             assert isinstance(division, Division)
-            if self._steps > self._fetched_steps and not division.remote.nodes:
+            if self._tail.has_unfetched_steps and not division.remote.nodes:
                 self._fetch()
             try:
                 result = yield from run(division, call)
@@ -246,8 +244,8 @@ class Client:
     ) -> Generator[tuple[Run, Named], tuple[Ran, Named], tuple[Ran, Named]]:
         self._asking = division
         header, returned = yield request, tensors
-        if header.stepped:
-            self._tail.stepped()
+        if header.stepped or division.writes_weights:
+            self._tail.note_change(stepped=header.stepped)
         self._tail.take_state(header.state)
         if header.logs:
             move_in(
@@ -300,8 +298,6 @@ class Client:
                 _, returned = yield from self._ask(
                     division, request, gradients(arrived, division.down)
                 )
-        if division.remote.nodes:
-            self._steps += 1
         sent_back = [(made[slot], returned.get(name)) for name, slot in division.up.items()]
         backward([*kept, *sent_back])
         self._optimizer.end_step()

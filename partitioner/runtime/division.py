@@ -12,13 +12,11 @@ from partitioner.core.plan import Plan
 from partitioner.core.precision import exact_tensors
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
-from partitioner.runtime.agreement import named_state
 from partitioner.runtime.logs import logs_of
-from partitioner.runtime.protocol import Blueprint, Updates, with_tuples
+from partitioner.runtime.protocol import Blueprint
 from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.tracing.cutting import Cut, same_cut, stages_at
 from partitioner.tracing.layers import Names, is_predictable, is_scripted
-from partitioner.tracing.optimizers import group_settings
 from partitioner.tracing.places import LOSS, MODEL, Place, Roots, walk
 from partitioner.tracing.route import Call, Route
 from partitioner.tracing.stages import Runner, Shapes, Tensors
@@ -84,6 +82,7 @@ class Division(Route):
         # The statistics of torch's own layers are treated as weights are, and come with a fetch.
         written = self._buffers_among(self.remote.changing)
         self.server_state: list[Place] = [*self.read_state, *self.write_only_state, *written]
+        self.writes_weights = len(written) < len(self.remote.changing)
         # Those that a step is handed, where others lie in a module that is called whole.
         self.loose_buffers = self._buffers_among(self.remote.members)
 
@@ -162,12 +161,14 @@ class Division(Route):
                     found.append(source)
         return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
 
-    def changed_by_training(self, owner: nn.Module) -> list[torch.Tensor]:
-        """The tensors of `owner` whose copies on the server a step changes."""
+    def changed_by_a_call(self, owner: nn.Module) -> list[torch.Tensor]:
+        """The tensors of `owner` whose copies on the server a call writes to or trains."""
         tree = Scope(owner, {}, {})
-        weights = (t for t in self.state(owner, self.remote) if isinstance(t, nn.Parameter))
-        written = (state.fill(tree) for state in self.remote.changing)
-        return [*(weight for weight in weights if weight.requires_grad), *written]
+        changed = [state.fill(tree) for state in self.remote.changing]
+        if self.traced.mode == "training":
+            used = self.state(owner, self.remote)
+            changed += [t for t in used if isinstance(t, nn.Parameter) and t.requires_grad]
+        return changed
 
     def leaves(self, tensors: Named, slots: Mapping[str, int]) -> Tensors:
         """What arrived, by slot, on the device that the trace had it on, ready for gradients."""
@@ -266,21 +267,6 @@ def update(optimizer: torch.optim.Optimizer | None) -> None:
     if optimizer:
         optimizer.step()
         optimizer.zero_grad()
-
-
-def tune(
-    optimizer: torch.optim.Optimizer | None, model: nn.Module, lr: float | None, updates: Updates
-) -> None:
-    """Take on a rate and changed settings, if there are any, from now on."""
-    if not optimizer or (lr is None and not updates):
-        return
-    keys = {tensor: key for key, tensor in named_state(model).items()} if updates else {}
-    for group in optimizer.param_groups:
-        given = updates.get(keys.get(group["params"][0], ""), {})
-        known = group_settings(group)
-        group.update((name, v) for name, v in with_tuples(given).items() if name in known)
-        if lr is not None:
-            group["lr"] = lr
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -7,14 +7,20 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.runtime import optimizer_state
-from partitioner.runtime.division import Division, Named, tune, update
+from partitioner.runtime.division import Division, Named, update
 from partitioner.runtime.interrupts import HeldInterrupts
 from partitioner.runtime.optimizer_watch import FetchOnUse, OptimizerWatch
 from partitioner.runtime.protocol import Fetch, Load, Updates
 from partitioner.runtime.tail import RemoteTail
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.optimizer_probe import probe
-from partitioner.tracing.optimizers import group_settings, make_optimizer
+from partitioner.tracing.optimizers import (
+    apply_settings,
+    group_settings,
+    make_optimizer,
+    set_rate,
+    settings_by_parameter,
+)
 from partitioner.wire.codec import encode, in_parts
 
 
@@ -34,7 +40,8 @@ class HeadOptimizer:
             self._counters = probe(whole)
         self._elsewhere = set(self._model.parameters()).difference(here)
         self.updates = traced.updates()
-        self._groups = self._read_groups()
+        # The groups' settings as the server has them. It learns an instance's in the first step.
+        self._groups: list[dict[str, Any]] = []
         self._groups_of_this_step = self._groups
         self._watch = None
         self._on_use: FetchOnUse | None = None
@@ -56,7 +63,8 @@ class HeadOptimizer:
 
     def follow(self, tail: RemoteTail, lr: float | None) -> None:
         """Before a step: give both sides any state that the user's instance was loaded with."""
-        if lr and len({settings.get("lr") for settings in self.updates.values()}) > 1:
+        groups = self._read_groups() or self.updates.values()
+        if lr and len({settings.get("lr") for settings in groups}) > 1:
             raise PartitionerError(
                 "The optimizer's groups have different rates, which lr= would make equal. Pass "
                 "an optimizer instance to connect, and change its groups, as a scheduler does."
@@ -88,13 +96,20 @@ class HeadOptimizer:
             self._own.zero_grad()
         self._has_stepped = True
         self._is_fetched = False
+        if lr is not None:
+            for optimizer in (self._own, self._given):
+                if isinstance(optimizer, torch.optim.Optimizer):
+                    set_rate(optimizer, lr)
+            self._groups = [group | {"lr": lr} for group in self._groups]
         self._groups_of_this_step = self._read_groups()
         changed: Updates = {}
         if self._groups_of_this_step != self._groups:
             with torch._C.DisableTorchFunctionSubclass():  # This needs no fresh weights.
                 self.updates = self._traced.updates()
+                wanted = settings_by_parameter(self._given)
+            if self._own:
+                apply_settings(self._own, {p: self._without_counters(s) for p, s in wanted.items()})
             changed = {key: self._without_counters(s) for key, s in self.updates.items()}
-        tune(self._own, self._model, lr, changed)
         return changed
 
     def end_step(self) -> None:
@@ -108,7 +123,8 @@ class HeadOptimizer:
             return
         if self._watch.has_new_state() or not self._state_is_sent:
             return
-        with HeldInterrupts() as interrupts:
+        # A tensor that is made in inference mode can never be stepped.
+        with HeldInterrupts() as interrupts, torch.inference_mode(False):
             state: Named = {}
             for _, tensors in tail.parts(Fetch(tail.key, optimizer=True), interrupts.waiting):
                 state |= optimizer_state.without_settings(tensors, self._counters)

@@ -94,6 +94,11 @@ class FetchOnUse:
             attributes.update({name: new for name, value in attributes.items() if value is old})
 
 
+def is_a_clients(optimizer: Optimizer) -> bool:
+    """Whether a client in this process has been given the optimizer, and is still connected."""
+    return any(isinstance(state, _FetchingState) for state in states_of(optimizer))
+
+
 def _after_fetch(method: Callable[..., Any]) -> Any:
     def fetch_and_call(state: "_FetchingState", *args: Any, **kwargs: Any) -> Any:
         state.fetch()

@@ -1,6 +1,6 @@
 """The headers of the messages between a client and a server."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -58,7 +58,9 @@ class Weights(msgspec.Struct):
 class Open(msgspec.Struct):
     """The client chooses the key `session`. Unless `keep`, the trained tail is never saved.
 
-    `optimizer_state` has a checksum for each entry of the state that the optimizer starts with.
+    `optimizer_state` has a checksum for each entry of the state that the optimizer starts with. If
+    the client `leads`, the server takes on the numbers in `updates`, and does not compare them.
+    `wrappers` are what the keys of the client's `state_dict` start with.
     """
 
     session: str
@@ -68,6 +70,8 @@ class Open(msgspec.Struct):
     optimizer_state: dict[str, int]
     precision: Precision
     keep: bool
+    leads: bool = False
+    wrappers: list[Literal["module", "_orig_mod"]] = []
 
 
 class Opened(msgspec.Struct):
@@ -95,9 +99,13 @@ class Sample(msgspec.Struct):
 
 
 class Sampled(msgspec.Struct):
-    """Some values of each tensor, by its index in the graph, and digests of the loss's code."""
+    """Some values of each tensor, by its index in the graph, and digests of the loss's code.
+
+    `gradients` has some values of the loss's gradient, for each tensor that it reads.
+    """
 
     samples: dict[int, list[float]]
+    gradients: dict[int, list[float]]
     loss_code: dict[str, str]
 
 
@@ -191,8 +199,3 @@ class Closed(msgspec.Struct):
     """`saved` is the file on the server that holds the tail, if one was written."""
 
     saved: str | None
-
-
-def with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
-    """Settings as they were sent: JSON turns tuples into lists."""
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}

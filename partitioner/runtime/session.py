@@ -14,8 +14,8 @@ from partitioner.core.files import make_folder, write_atomically
 from partitioner.core.profile import Mode
 from partitioner.profiling.clocks import clock_for
 from partitioner.runtime import optimizer_state
-from partitioner.runtime.agreement import check_graph, named_tensors
-from partitioner.runtime.comparison import loss_code, sample_stage
+from partitioner.runtime.agreement import check_graph, named_state, named_tensors
+from partitioner.runtime.comparison import sample_stage
 from partitioner.runtime.copies import copy_of
 from partitioner.runtime.division import (
     Division,
@@ -23,11 +23,10 @@ from partitioner.runtime.division import (
     backward,
     describe,
     gradients,
-    tune,
     update,
 )
 from partitioner.runtime.logs import moving_out
-from partitioner.runtime.optimizer_watch import OptimizerWatch
+from partitioner.runtime.optimizer_watch import OptimizerWatch, is_a_clients
 from partitioner.runtime.protocol import (
     Fetch,
     Fetched,
@@ -37,7 +36,6 @@ from partitioner.runtime.protocol import (
     Ran,
     Run,
     Sample,
-    Sampled,
     Trace,
     Weights,
 )
@@ -45,7 +43,8 @@ from partitioner.runtime.residence import Residence
 from partitioner.runtime.retracing import trace_call
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.tracing.optimizers import make_optimizer, retarget
+from partitioner.tracing.layers import unwrap
+from partitioner.tracing.optimizers import apply_settings, make_optimizer, retarget, set_rate
 from partitioner.tracing.places import Place, rebuild
 from partitioner.tracing.router import MOST_LATER_ROUTES
 from partitioner.tracing.stages import Tensors
@@ -66,6 +65,7 @@ class Session:
         self._now_s = clock_for(traced.device).now_s
         self._precision = request.precision
         self._keep = request.keep
+        self._key_prefix = "".join(f"{wrapper}." for wrapper in request.wrappers)
         self._max_message_bytes = max_message_bytes
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
         self._steps = 0
@@ -131,8 +131,8 @@ class Session:
         division = self._division(request.mode, 0)
         shapes = division.check_arrival(tensors, request.shapes)
         inputs = division.leaves(tensors, division.up)
-        samples, _ = sample_stage(division, self._model, self._roots, inputs, shapes)
-        return encode(Sampled(samples, loss_code(division)), {})
+        sampled, _ = sample_stage(division, self._model, self._roots, inputs, shapes)
+        return encode(sampled, {})
 
     def trace(self, request: Trace, tensors: Named) -> None:
         """Learn another path, if the server's own model takes it too."""
@@ -194,12 +194,18 @@ class Session:
                 return self._run_forward(division, request, tensors)
         if self._optimizer_watch:
             self._optimizer_watch.check()
-            if self._optimizer_watch.has_new_state():
+            # A client in this process may have been given the very same instance, and follows it.
+            is_shared = is_a_clients(self._traced.work.optimizer)
+            if self._optimizer_watch.has_new_state() and not is_shared:
                 raise PartitionerError(
                     "Its optimizer was given state after this client connected. Fetch the tail, "
                     "and connect again with that state in the client's optimizer."
                 )
-        tune(self._optimizer, self._model, request.lr, request.updates)
+        if self._optimizer and request.updates:
+            named = named_state(self._model).items()
+            apply_settings(self._optimizer, {t: request.updates.get(key, {}) for key, t in named})
+        if self._optimizer and request.lr is not None:
+            set_rate(self._optimizer, request.lr)
         run = self._run_backward if request.backward else self._run_forward
         return run(division, request, tensors)
 
@@ -285,8 +291,11 @@ class Session:
         else:
             # The client's mirror has the state that was reported.
             reported = {id(place.get(self._roots)) for place in self._residence.changed}
-            named, tail = named_tensors(self._model).items(), self._tail()
-            state = {key: t for key, t in named if t in tail and id(t) not in reported}
+            changed = self._tail().union(
+                *(division.changed_by_a_call(self._model) for division in self._divisions.values())
+            )
+            named = named_tensors(self._model).items()
+            state = {key: t for key, t in named if t in changed and id(t) not in reported}
         remaining = dict(list(state.items())[request.start :])
         part = next(in_parts(remaining, _FETCH_BYTES))
         return encode(Fetched(len(remaining) - len(part), self._steps), part)
@@ -300,19 +309,21 @@ class Session:
             optimizer_state.put_state(self._optimizer, state)
 
     def save(self, folder: Path, fetched_steps: int) -> Path | None:
-        """Write the tail under the model's own keys, if it has had more than `fetched_steps`."""
+        """Write the tail under the client's keys, if it has had more than `fetched_steps`."""
         if not self._keep or self._steps == fetched_steps:
             return None
-        original, tail = self._traced.work.model.state_dict(), self._tail()
+        original = unwrap(self._traced.work.model).state_dict()
+        tail = self._tail()
         tensors = {}
-        for key, tensor in self._model.state_dict(keep_vars=True).items():
+        for key, tensor in unwrap(self._model).state_dict(keep_vars=True).items():
             if not isinstance(tensor, torch.Tensor) or tensor not in tail:
                 continue
             # safetensors holds no sparse tensors. The client still has those that did not change.
             if tensor.layout != torch.strided and _same_sparse(tensor, original[key]):
                 continue
             dense = tensor.detach().to_dense()
-            tensors[key] = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            on_host = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            tensors[self._key_prefix + key] = on_host
         make_folder(folder)
         write_atomically(
             folder / self._name, safetensors.torch.save(tensors, {"steps": str(self._steps)})

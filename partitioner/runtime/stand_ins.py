@@ -6,6 +6,8 @@ as torch does with lazy parameters: to one that shows writes, or one that fetche
 """
 
 import copy
+import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -118,6 +120,13 @@ class _Stale(_Watched):
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript asks this of a weight before taking it to C++, where no use can be seen."""
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.jit"):
+            self.detach()
+        return type(self)
+
 
 class _WatchedParameter(_Watched, nn.Parameter):
     pass
@@ -130,6 +139,7 @@ class _StaleParameter(_Stale, nn.Parameter):
 # Each row has one kind of tensor: as it is, watched, and stale. Other classes are left alone.
 _ROWS = ((torch.Tensor, _Watched, _Stale), (nn.Parameter, _WatchedParameter, _StaleParameter))
 _ROW_OF: dict[type, Any] = {kind: row for row in _ROWS for kind in row}
+_set_class = vars(object)["__class__"].__set__
 _FETCHERS: Any = WeakIdKeyDictionary()
 
 
@@ -146,6 +156,25 @@ def mark_stale(tensors: list[torch.Tensor], fetch: Callable[[], None]) -> None:
     _set_classes(tensors, 2)
 
 
+def views_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The other tensors that share their memory, such as those of a `state_dict` that was kept.
+
+    Nothing leads from a storage to its tensors, so all objects are searched. That takes tens of
+    milliseconds, and is done only if some storage has another user.
+    """
+    with torch._C.DisableTorchFunctionSubclass():
+        storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
+        # The tensor is one user, and the Python object for its storage is another.
+        shared = {s._cdata for s in storages if torch._C._storage_Use_Count(s._cdata) > 2}
+        if not shared:
+            return []
+        known = set(map(id, tensors))
+        others = (t for t in gc.get_objects() if type(t) in _ROW_OF and id(t) not in known)
+        return [
+            t for t in others if torch._C._has_storage(t) and t.untyped_storage()._cdata in shared
+        ]
+
+
 def release(tensors: Iterable[torch.Tensor]) -> None:
     """Give these tensors their own classes back."""
     _set_classes(tensors, 0)
@@ -154,7 +183,7 @@ def release(tensors: Iterable[torch.Tensor]) -> None:
 def _set_classes(tensors: Iterable[torch.Tensor], column: int) -> None:
     for tensor in tensors:
         if row := _ROW_OF.get(type(tensor)):
-            tensor.__class__ = row[column]
+            _set_class(tensor, row[column])
 
 
 def _fetched(leaf: Any) -> Any:
@@ -170,4 +199,4 @@ def _as_plain(tensor: torch.Tensor, action: Callable[[], Any]) -> Any:
     try:
         return action()
     finally:
-        tensor.__class__ = kind
+        _set_class(tensor, kind)

@@ -35,6 +35,7 @@ from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.retracing import describe_call
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut, Homes, no_such_cut, same_cut
+from partitioner.tracing.layers import Names, unwrap
 from partitioner.tracing.looks import Change, Watch
 from partitioner.tracing.router import MOST_LATER_ROUTES, Detour
 from partitioner.tracing.templates import OtherPath
@@ -57,7 +58,8 @@ class RemoteTail:
     ) -> None:
         self.key = secrets.token_urlsafe(24)
         self.closed = False
-        self.steps_here = 0
+        self._steps = 0
+        self._fetched_steps = 0
         self._traced = traced
         self._line = line
         self._first = first
@@ -192,36 +194,44 @@ class RemoteTail:
             self._mirror.fetch()
 
     def fetch_weights(self, waiting: Callable[..., memoryview]) -> None:
-        """Copy the trained tail into the model, if it is stale. It then has had `steps_here`."""
-        if self._mirror and not self._mirror.model.is_stale:
+        """Copy the trained tail into the model, if it is stale."""
+        if not (self._mirror.model.is_stale if self._mirror else self.has_unfetched_steps):
             return
         watch = self._mirror and self._mirror.model
         with torch._C.DisableTorchFunctionSubclass():
             own = agreement.named_tensors(self._traced.work.model)
             for header, tensors in self.parts(Fetch(self.key), waiting):
-                self.steps_here = header.steps
+                steps = header.steps
                 for key, tensor in tensors.items():
                     _overwrite(own[key], tensor)
                 if watch:
                     watch.settle()
+        self._steps = steps
+        self._fetched_steps = steps
         if watch:
             watch.set_stale(None)
 
-    def stepped(self) -> None:
-        """The server has trained, so the weights here are stale."""
+    @property
+    def has_unfetched_steps(self) -> bool:
+        """Whether the server has trained since the weights were last fetched."""
+        return self._steps > self._fetched_steps
+
+    def note_change(self, *, stepped: bool) -> None:
+        """The server has trained or written to weights, so those here are stale."""
+        if stepped:
+            self._steps += 1
         if self._mirror:
             self._mirror.model.set_stale(self._fetch_on_use)
 
     def _fetch_on_use(self) -> None:
         self.fetch_weights(_at_once)
 
-    def close(self, fetched_steps: int) -> str | None:
+    def close(self) -> str | None:
         """End the session. Returns the file on the server that an unfetched tail is in."""
         with suppress(PartitionerError):
             self.fetch_state()
-        return decode(self._send("Close", encode(Close(self.key, fetched_steps), {})), Closed)[
-            0
-        ].saved
+        reply = self._send("Close", encode(Close(self.key, self._fetched_steps), {}))
+        return decode(reply, Closed)[0].saved
 
     def hang_up(self) -> None:
         """Send nothing more."""
@@ -248,6 +258,7 @@ class RemoteTail:
     def _open(self) -> None:
         """Ask the server for a place, start its state from the model's, and compare the two."""
         traced = self._traced
+        model = traced.work.model
         request = Open(
             self.key,
             [division.blueprint() for division in self._first.values()],
@@ -256,6 +267,8 @@ class RemoteTail:
             traced.state_checksums() if "training" in self._first else {},
             self._precision,
             self._keep,
+            leads=isinstance(traced.work.optimizer, torch.optim.Optimizer),
+            wrappers=list(Names(model).paths[id(unwrap(model))]),  # type: ignore[arg-type]
         )
         self.opened = decode(self._send("Open", encode(request, {})), Opened)[0]
         if not self._mirror:

@@ -25,6 +25,7 @@ OPTIMIZERS = {
     "adamw": AdamW,
     "rmsprop": RMSprop,
 }
+Settings = dict[str, Any]
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "initial_lr"}
 
 
@@ -118,18 +119,67 @@ def own_options(optimizer: Optimizer) -> dict[str, str]:
     return options
 
 
-def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def group_settings(group: Mapping[str, Any]) -> Settings:
     """The settings that decide what a step does to a group, as JSON would hold them."""
-    values = {k: v for k, v in group.items() if k not in _NOT_SETTINGS and v is not None}
-    plain = {name: _plain(value) for name, value in values.items()}
-    return {name: value for name, value in plain.items() if value is not None}
+    return {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+
+
+def settings_by_parameter(optimizer: Optimizer) -> dict[torch.Tensor, Settings]:
+    """The settings of each trainable parameter's group."""
+    found: dict[torch.Tensor, Settings] = {}
+    for group in optimizer.param_groups:
+        trainable = (parameter for parameter in group["params"] if parameter.requires_grad)
+        found |= dict.fromkeys(trainable, group_settings(group))
+    return found
+
+
+def set_rate(optimizer: Optimizer, lr: float) -> None:
+    """Give every group this learning rate."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
+def apply_settings(optimizer: Optimizer, wanted: Mapping[torch.Tensor, Settings]) -> None:
+    """Give each parameter its settings. A group is divided if its parameters get different ones.
+
+    The optimizer that the settings were read from may have other groups than this one.
+    """
+    for group in list(optimizer.param_groups):
+        parts: dict[str, list[torch.Tensor]] = {}
+        for parameter in group["params"]:
+            parts.setdefault(repr(wanted.get(parameter)), []).append(parameter)
+        first, *others = parts.values()
+        group["params"] = first
+        new_groups = [group | {"params": parameters} for parameters in others]
+        lists = {id(part.param_groups): part.param_groups for part in with_wrapped(optimizer)}
+        for groups in lists.values():
+            groups += new_groups
+        for own in (group, *new_groups):
+            _apply_to_group(own, wanted.get(own["params"][0], {}))
+
+
+def _apply_to_group(group: dict[str, Any], settings: Settings) -> None:
+    for name, present in group_settings(group).items():
+        value = settings.get(name, present)
+        if value == present:
+            continue
+        if isinstance(value, str):
+            raise PartitionerError(
+                f"The optimizer's {name} is now {value}, and only numbers among its settings "
+                "are followed. Serve and connect again with the change on both sides."
+            )
+        group[name] = tuple(value) if isinstance(value, list) else value
 
 
 def _plain(value: Any) -> Any:
-    """A number, or a list of numbers and Nones, such as Adafactor's `eps`. Otherwise None."""
-    if isinstance(value, torch.Tensor | np.generic):
-        value = value.item() if math.prod(value.shape) == 1 else None
+    """None, a number, or a list of those, such as Adafactor's `eps`. Anything else is a text."""
+    if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None or isinstance(value, int | float):
+        return value
     if isinstance(value, tuple | list):
-        is_plain = all(item is None or _plain(item) is not None for item in value)
-        return list(map(_plain, value)) if is_plain else None
-    return value if isinstance(value, int | float) else None
+        items = [_plain(item) for item in value]
+        return str(items) if any(isinstance(item, str) for item in items) else items
+    if isinstance(value, str | torch.dtype):
+        return str(value)
+    return getattr(value, "__qualname__", f"a {type(value).__name__}")

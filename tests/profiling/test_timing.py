@@ -167,6 +167,26 @@ def test_each_phase_goes_to_its_own_node(machine):
     assert any("out of proportion in 1 (Costly)" in line for line in findings(profile))
 
 
+def test_the_update_of_a_wrapped_optimizer_goes_to_each_node(machine):
+    class Inner(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                machine.work(sum(parameter.update_s for parameter in group["params"]))
+
+    class Wrapper(torch.optim.SGD):
+        def __init__(self, parameters):
+            super().__init__(parameters)
+            self.inner = Inner(parameters)
+            self.param_groups = self.inner.param_groups
+
+        def step(self):
+            self.inner.step()
+
+    model = nn.Sequential(Costly(machine, 1.0, 1.0, 0.5), Costly(machine, 1.0, 1.0, 7.0))
+    profile = pt.profile(model, torch.ones(2), device="cpu", optimizer=Wrapper, repeats=3)
+    assert [timing.update_s for timing in profile.timings] == pytest.approx([0.5, 7.0, 0.0])
+
+
 def test_inference_has_only_a_forward(machine):
     profile = measure(machine, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), mode="inference", repeats=2)
     assert [timing.total_s for timing in profile.timings] == pytest.approx([1, 4])

@@ -94,8 +94,8 @@ def test_the_parameters_of_a_loss_on_the_device_are_trained():
 @pytest.mark.parametrize(
     ("client", "server", "cause"),
     [
-        (lambda m: {"optimizer": sgd(m, nesterov=True)}, lambda m: {"optimizer": sgd(m)}, "nester"),
-        (lambda m: {"optimizer": sgd(m)}, lambda m: {"optimizer": sgd(m, lr=0.3)}, "lr of a.weig"),
+        (lambda m: {"optimizer": "adam"}, lambda m: {"optimizer": sgd(m)}, "optimizer of a.weig"),
+        (lambda m: {"optimizer": "sgd"}, lambda m: {"optimizer": sgd(m, lr=0.3)}, "lr of a.weight"),
         (lambda m: m.c.requires_grad_(False) and {}, lambda m: {}, "client has it frozen"),
         (lambda m: {"optimizer": sgd(build())}, lambda m: {}, "holds none"),
         (

@@ -257,3 +257,77 @@ def test_coupling_is_found_inside_a_wrapper():
         connected(build(), build(), options, options),
     ):
         pass
+
+
+def test_the_server_takes_on_the_groups_and_numbers_of_the_clients_instance():
+    model, served, whole = build(), build(), build()
+    own, plain = sgd(model, weight_decay=0.1), sgd(whole, weight_decay=0.1)
+    with connected(model, served, {"optimizer": own}, {"optimizer": "sgd"}) as remote:
+        for rate in (0.3, 0.01):
+            own.param_groups[1]["lr"] = plain.param_groups[1]["lr"] = rate
+            remote.step(X, labels=Y), step(whole, plain)
+        assert_close(remote.state_dict(), whole.state_dict())
+
+
+def test_a_rate_given_to_step_is_the_instances_rate():
+    model, served, whole = build(), build(), build()
+    own, plain = (torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, whole))
+    with connected(model, served, {"optimizer": own}, {"optimizer": "sgd"}) as remote:
+        for given, rate in ((0.001, 0.001), (None, 0.1), (0.2, 0.2), (None, 0.2)):
+            if given is None:
+                own.param_groups[0]["lr"] = rate
+            plain.param_groups[0]["lr"] = rate
+            remote.step(X, labels=Y, lr=given), step(whole, plain)
+            assert own.param_groups[0]["lr"] == rate
+        assert_close(remote.state_dict(), whole.state_dict())
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(6))
+
+    def forward(self, scores, labels):
+        return torch.nn.functional.cross_entropy(scores * self.scale, labels)
+
+
+def test_a_group_that_starts_with_the_losss_parameters_is_followed():
+    models, losses = [build() for _ in range(3)], [Scaled() for _ in range(3)]
+    optimizers = [
+        torch.optim.SGD([*loss.parameters(), *model.parameters()], lr=0.1)
+        for model, loss in zip(models, losses, strict=True)
+    ]
+    sides = [{"optimizer": optimizers[k], "loss": losses[k]} for k in range(2)]
+    with connected(*models[:2], *sides, ["a", "norm"]) as remote:
+        for rate in (0.1, 0.5):
+            optimizers[0].param_groups[0]["lr"] = optimizers[2].param_groups[0]["lr"] = rate
+            remote.step(X, labels=Y), step(models[2], optimizers[2], losses[2])
+        assert_close(remote.state_dict(), models[2].state_dict())
+    assert_close(losses[0].scale, losses[2].scale)
+
+
+def test_a_setting_that_is_text_must_be_and_stay_the_same():
+    def with_mode(model, mode):
+        return {"optimizer": torch.optim.SGD([{"params": model.parameters(), "mode": mode}], 0.1)}
+
+    models = build(), build()
+    with (
+        pytest.raises(pt.PartitionerError, match="mode of"),
+        connected(*models, with_mode(models[0], "fast"), with_mode(models[1], None)),
+    ):
+        pass
+    sides = [with_mode(model, "fast") for model in models]
+    with connected(*models, *sides) as remote:
+        sides[0]["optimizer"].param_groups[0]["mode"] = "slow"
+        with pytest.raises(pt.PartitionerError, match="mode is now slow"):
+            remote.step(X, labels=Y)
+
+
+def test_one_model_and_instance_can_be_given_to_both_sides():
+    model, whole = build(), build()
+    own, plain = sgd(model), sgd(whole)
+    with connected(model, model, {"optimizer": own}, {"optimizer": own}) as remote:
+        for _ in range(2):
+            remote.step(X, labels=Y), step(whole, plain)
+            assert_close(own.state_dict()["state"], plain.state_dict()["state"])
+        assert_close(remote.state_dict(), whole.state_dict())
