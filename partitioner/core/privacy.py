@@ -5,13 +5,20 @@ a cast, a normalization or an embedding can be undone, whatever its parameters. 
 
     x ── norm ── conv ── relu ── fc      `norm` and `conv` stay, and `conv`'s output may cross
     x ── conv ── add(x) ── fc ── relu    the sum holds `x`, so `fc` stays too
+
+A row of an embedding stands for one token, and so does whatever is computed from that row alone.
+Such a tensor is a lookup, and mixing ends its privacy only once several tokens have been merged:
+
+    x ── embedding ── fc ── lstm ── fc   the first `fc` makes another lookup, so `lstm` stays too
 """
 
+import itertools
 import math
 import re
+from collections import Counter
 
 from partitioner.core.errors import PartitionerError, suggest
-from partitioner.core.graph import LOSS, Graph, Tensor, names_labels
+from partitioner.core.graph import LOSS, Graph, Node, Tensor, names_labels
 
 EVERY_INPUT = "input"
 
@@ -27,6 +34,17 @@ _MIXING_KINDS = re.compile(
 )
 # These can also hand an operand on, as `addmm(x, a, w)` and `einsum("bc,c->bc", x, w)` do with x.
 _MAY_PASS_AN_OPERAND = ("addmm", "addmv", "addbmm", "baddbmm", "einsum")
+_ACTIVATIONS = re.compile(
+    r".*(elu|silu|mish|swish|tanh|sigmoid|softplus|glu|activation|rnn|lstm|gru|attention).*"
+)
+_LOOKING_UP = re.compile(r".*embedding|onehot|scatter|indexselect")
+_MERGING_TOKENS = re.compile(r".*(rnn|lstm|gru|attention|pool).*|sum|mean|a?max")
+_RESHAPING = re.compile(r"flatten|view|reshape")
+_CONCATENATING = re.compile(r"cat|concat(enate)?|hstack")
+# As it is written, because the `Conv1D` of Hugging Face is a linear layer.
+_CONVOLUTION = re.compile(r"(?:Lazy|Parametrized)?[Cc]onv(?:Transpose|_transpose)?[123]d")
+# The gradients of two classes' scores are opposite, so they are one number, as one score's is.
+_BINARY_SCORES = 2
 # How the reason of a tie ends if its nodes share a buffer that they change.
 _CHANGING_BUFFER = "which changes"
 
@@ -39,6 +57,7 @@ _FEW_VALUES = 8
 _IMAGE_AXES = 4
 # Labels of a third of an image could be one of its colour planes.
 _COLOURS = 3
+_SMALLEST_THUMBNAIL_SIDE = 4
 
 
 def plain_kind(kind: str) -> str:
@@ -49,6 +68,16 @@ def plain_kind(kind: str) -> str:
 def kind_mixes(kind: str) -> bool:
     """Whether a layer or an operation of this kind mixes values, when it has a weight."""
     return bool(_MIXING_KINDS.fullmatch(plain_kind(kind)))
+
+
+def kind_activates(kind: str) -> bool:
+    """Whether this kind is known to be, or to apply, an activation function."""
+    return bool(_ACTIVATIONS.fullmatch(plain_kind(kind)))
+
+
+def is_kind(node: Node, kinds: re.Pattern[str]) -> bool:
+    """Whether `kinds` matches the node's `plain_kind`."""
+    return bool(kinds.fullmatch(plain_kind(node.kind)))
 
 
 def inputs_named(graph: Graph, name: str) -> list[int]:
@@ -80,6 +109,23 @@ def label_inputs(graph: Graph) -> list[int]:
     if not _trains(graph):
         return []
     return [index for index, tensor in enumerate(graph.tensors) if tensor.is_label]
+
+
+def targets_among_inputs(graph: Graph) -> list[str]:
+    """The inputs that serve as labels where none is so named, as in `forward(source, targets)`.
+
+    They are those that join the model's result, unmixed, on its way from the last layer that mixes
+    to the loss.
+    """
+    if LOSS not in graph.index or label_inputs(graph):
+        return []
+    read: set[int] = set()
+    last = last_layers(graph)
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        is_on_the_way = index in last or not read.isdisjoint(graph.products[index])
+        if is_on_the_way and (node.name == LOSS or not _mixes(graph, index)):
+            read.update(t for t in node.inputs if not graph.tensors[t].needs_gradient)
+    return [graph.tensors[tensor].name for tensor in given_inputs(graph) if tensor in read]
 
 
 def labels_like(graph: Graph, name: str) -> list[str]:
@@ -125,7 +171,19 @@ def _is_summary(labels: Tensor, source: Tensor, *, classifies: bool) -> bool:
         return True
     # A long vector beside a sequence of its own kind could be a stretch or a channel of it.
     is_image = len(source.shape) >= _IMAGE_AXES
+    if is_image and not are_indices and _may_be_thumbnail(count, *source.shape[-2:]):
+        return False
     return (is_image or not are_alike) and _COLOURS * count < source_count
+
+
+def _may_be_thumbnail(count: int, height: int, width: int) -> bool:
+    """Whether a grey or coloured picture, square or in these proportions, has `count` values."""
+    return any(
+        count == colours * rows * columns
+        for rows in range(_SMALLEST_THUMBNAIL_SIDE, height + 1)
+        for columns in (rows, round(rows * width / height))
+        for colours in (1, _COLOURS)
+    )
 
 
 def private_nodes(graph: Graph, name: str) -> list[int]:
@@ -136,7 +194,7 @@ def private_nodes(graph: Graph, name: str) -> list[int]:
     for labels in labels_like(graph, name):
         kept.update(private_nodes(graph, labels))
     if names_labels(name) and _trains(graph):
-        kept.update(_last_layers(graph))
+        kept.update(last_layers(graph))
     return sorted(kept)
 
 
@@ -146,22 +204,68 @@ def nodes_reached(graph: Graph, name: str) -> set[int]:
     sharing = [state.nodes for state in graph.states]
     sharing += [tie.nodes for tie in graph.ties if tie.reason.endswith(_CHANGING_BUFFER)]
     reached: set[int] = set()
+    lookups: set[int] = set()
     while True:
         for index, node in enumerate(graph.nodes):
             if index in reached or not private.isdisjoint(node.inputs):
                 reached.add(index)
-                if not _mixes(graph, index):
+                if _makes_lookup(graph, index, private, lookups):
+                    lookups.update(graph.products[index])
+                    private.update(graph.products[index])
+                elif not _mixes(graph, index):
                     private.update(graph.products[index])
         # State carries what one node wrote to another, which may run earlier in the next call.
-        count = len(private) + len(reached)
-        for state in graph.states:
-            if not private.isdisjoint(state.writes):
-                private.update(state.reads)
+        count = len(private) + len(lookups) + len(reached)
+        for state, tensors in itertools.product(graph.states, (private, lookups)):
+            if not tensors.isdisjoint(state.writes):
+                tensors.update(state.reads)
         for nodes in sharing:
             if not reached.isdisjoint(nodes):
                 reached.update(nodes)
-        if len(private) + len(reached) == count:
+        if len(private) + len(lookups) + len(reached) == count:
             return reached
+
+
+def _makes_lookup(graph: Graph, index: int, private: set[int], lookups: set[int]) -> bool:
+    """Whether each row that the node makes may stand for one private token."""
+    node = graph.nodes[index]
+    if not graph.products[index]:
+        return False
+    made = graph.tensors[graph.products[index][0]]
+    if rows := [graph.tensors[tensor] for tensor in node.inputs if tensor in lookups]:
+        return not _merges_tokens(node, rows[0], made)
+    if is_kind(node, _LOOKING_UP):
+        return True
+    # Under any other name, a lookup gives each index a row of several values.
+    shape = made.shape or ()
+    return any(
+        read.dtype in _INDEX_DTYPES and shape[:-1] == read.shape and math.prod(shape[-1:]) > 1
+        for read in (graph.tensors[tensor] for tensor in private.intersection(node.inputs))
+    )
+
+
+def _merges_tokens(node: Node, read: Tensor, made: Tensor) -> bool:
+    """Whether the node is known to put something more than one token into each row."""
+    if is_kind(node, _MERGING_TOKENS):
+        return True
+    if kind_mixes(node.kind) and not node.has_parameters and len(node.inputs) > 1:
+        return True  # Attention, written as products.
+    if not read.shape or not made.shape or not made.size_bytes:
+        return bool(_CONVOLUTION.fullmatch(node.kind))
+    if _CONVOLUTION.fullmatch(node.kind):
+        # The graph has no kernel sizes, but a second tap doubles the weights.
+        value_bytes = made.size_bytes // math.prod(made.shape)
+        tap_bytes = _channels(node, read.shape) * _channels(node, made.shape) * value_bytes
+        return (node.parameter_bytes or 0) >= 2 * tap_bytes
+    # One longer row for each sample: its tokens side by side, or an id beside other features.
+    is_widened = len(made.shape) == 2 and made.shape[-1] > read.shape[-1]
+    return is_widened and (is_kind(node, _RESHAPING) or is_kind(node, _CONCATENATING))
+
+
+def _channels(convolution: Node, shape: tuple[int, ...]) -> int:
+    """The length of the axis before those that it slides along, which the 2 of `Conv2d` counts."""
+    axes = int(convolution.kind[-2])
+    return math.prod(shape[-axes - 1 : -axes])
 
 
 def _trains(graph: Graph) -> bool:
@@ -172,8 +276,9 @@ def _private_inputs(graph: Graph, name: str) -> list[int]:
     if name == EVERY_INPUT:
         return given_inputs(graph)
     if names_labels(name) and not any(tensor.is_label for tensor in graph.inputs):
-        # A table, or a loss that takes no labels, has no such input; its last nodes stand in.
-        return []
+        # A table, or a loss that takes no labels, may have none; its last nodes stand in.
+        targets = targets_among_inputs(graph)
+        return [tensor for target in targets for tensor in inputs_named(graph, target)]
     return inputs_named(graph, name)
 
 
@@ -194,12 +299,42 @@ def _mixes(graph: Graph, index: int) -> bool:
     return node.has_parameters and kind_mixes(node.kind)
 
 
-def _last_layers(graph: Graph) -> set[int]:
-    """The loss, and the nodes back to the last that mixes: their gradients show the labels."""
+def last_layers(graph: Graph) -> set[int]:
+    """The loss, and the nodes back to the last that mixes gradients: theirs show the labels.
+
+    A layer with one score sends back `(p - y) * w`, whose sign is the label. Further linear layers
+    only change `w`, so the search then goes on to a layer before an activation function.
+    """
     exposed = {graph.index.get(LOSS), *(graph.tensors[t].producer for t in graph.outputs)}
-    for index in reversed(range(len(graph.nodes))):
-        node = graph.nodes[index]
-        if index in exposed and (node.name == LOSS or not _mixes(graph, index)):
-            read = (graph.tensors[tensor] for tensor in node.inputs)
-            exposed.update(t.producer for t in read if t.needs_gradient)
+    # The nodes whose gradient is one number times a fixed vector.
+    signed: set[int | None] = set()
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        if index not in exposed:
+            continue
+        mixes = node.name != LOSS and _mixes(graph, index)
+        stays_signed = index in signed and not kind_activates(node.kind)
+        read = (graph.tensors[tensor] for tensor in node.inputs)
+        producers = {tensor.producer for tensor in read if tensor.needs_gradient}
+        if stays_signed or (mixes and _makes_binary_scores(graph, index)):
+            signed.update(producers)
+            exposed.update(producers)
+        elif not mixes:
+            exposed.update(producers)
     return {index for index in exposed if index is not None}
+
+
+def _makes_binary_scores(graph: Graph, index: int) -> bool:
+    """Whether a layer makes just one or two values for each sample, token or pixel."""
+    node = graph.nodes[index]
+    if not node.inputs or not graph.products[index]:
+        return False
+    read = graph.tensors[node.inputs[0]].shape
+    made = graph.tensors[graph.products[index][0]].shape
+    if read is None or made is None:
+        return False
+    if _CONVOLUTION.fullmatch(node.kind):
+        return _channels(node, made) <= _BINARY_SCORES
+    if sorted(made) == sorted(read):
+        return math.prod(made[-1:]) <= _BINARY_SCORES
+    new_axes = Counter(made) - Counter(read)
+    return math.prod(new_axes.elements()) <= _BINARY_SCORES

@@ -7,7 +7,13 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
-from partitioner.core.privacy import given_inputs, label_inputs, labels_like, private_nodes
+from partitioner.core.privacy import (
+    given_inputs,
+    label_inputs,
+    labels_like,
+    last_layers,
+    private_nodes,
+)
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.planning.cost import CostModel, Flags, Floats, Indices, Placement
 from partitioner.planning.memory import MemoryModel, estimate
@@ -48,7 +54,8 @@ class Constraints:
         kept = private_nodes(graph, name)
         self._confine(f"lets the private {name} leave the device", kept, 0)
         if names_labels(name) and training:
-            self._label_nodes += kept
+            # An input that serves as labels may also be read by the first layers.
+            self._label_nodes += kept if self.label_inputs else last_layers(graph)
         for labels in labels_like(graph, name):
             self._label_nodes += private_nodes(graph, labels)
 

@@ -10,6 +10,7 @@ from partitioner.core.privacy import (
     labels_like,
     nodes_reached,
     private_nodes,
+    targets_among_inputs,
 )
 
 
@@ -22,6 +23,11 @@ def privacy_notes(graph: Graph, private: Sequence[str]) -> list[str]:
         if not names_labels(name):
             notes += _reach(graph, name)
     if any(map(names_labels, private)):
+        if targets := targets_among_inputs(graph):
+            notes.append(
+                "No input is named labels. What reaches the loss unmixed is private in their "
+                f"place: {', '.join(targets)}."
+            )
         notes += _open_copies_of_labels(graph, private)
     kept = sorted({index for name in private for index in private_nodes(graph, name)})
     nodes = [graph.nodes[index] for index in kept]

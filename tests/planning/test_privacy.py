@@ -51,16 +51,47 @@ def sent(plan):
         (nn.PReLU, 6, "1"),
         (lambda: nn.LayerNorm(6), 6, "1"),
         (lambda: nn.BatchNorm1d(6), 6, "1"),
-        (lambda: nn.Embedding(50, 6).requires_grad_(False), 6, "1"),
         (Dense, 12, "1"),
         (lambda: nn.Linear(6, 6), 6, "0"),
     ],
 )
 def test_privacy_ends_at_the_first_layer_that_mixes(first, width, mixer, read):
     model = nn.Sequential(first(), nn.Linear(width, 5), nn.ReLU(), nn.Linear(5, 2)).eval()
-    x = torch.randint(50, (4,)) if isinstance(model[0], nn.Embedding) else torch.randn(4, 6)
-    pair = slow_and_fast(read(pt.trace(model, (x,))))
+    pair = slow_and_fast(read(pt.trace(model, torch.randn(4, 6))))
     assert sent(pt.plan(*pair, FAST, private="input")) == [mixer]
+
+
+LOOKUPS = {
+    "embedding": lambda self, x: self.table(x),
+    "one_hot": lambda self, x: F.one_hot(x, 6).float(),
+    "indexing": lambda self, x: self.table.weight[x],
+}
+MERGES = {
+    "recurrent": lambda self, h: self.gru(h)[0],
+    "attention": lambda self, h: (h @ h.mT).softmax(-1) @ h,
+    "pointwise, then wide": lambda self, h: self.wide(self.pointwise(h.mT)).mT,
+    "mean": lambda self, h: h.mean(1),
+    "flatten": lambda self, h: self.flat(h.flatten(1)),
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("merge", MERGES)
+def test_no_row_that_crosses_stands_for_one_private_token(lookup, merge):
+    def forward(self, x):
+        return self.c(self.b(MERGES[merge](self, self.a(LOOKUPS[lookup](self, x)).tanh())))
+
+    torch.manual_seed(0)
+    layers = {"table": nn.Embedding(6, 6), "gru": nn.GRU(6, 6, batch_first=True)}
+    layers |= {"pointwise": nn.Conv1d(6, 6, 1), "wide": nn.Conv1d(6, 6, 3)}
+    model = with_forward(forward, flat=nn.Linear(48, 6), **layers).eval()
+    x = torch.randint(6, (16, 8))
+    plan = pt.plan(*slow_and_fast(pt.trace(model, x)), FAST, private="input")
+    assert "c" not in plan.device_nodes
+    head, _ = pt.split(model, x, at=plan)
+    for tensor in head(x):
+        rows = tensor.movedim(tensor.shape.index(6), -1).reshape(-1, 6)
+        assert len(rows.round(decimals=4).unique(dim=0)) > 6
 
 
 def test_which_kinds_mix():
@@ -163,10 +194,12 @@ def test_labels_that_may_be_the_input_are_private_with_it():
 
 
 def test_a_language_models_flattened_labels_are_private_with_its_tokens():
-    layers = [nn.Embedding(9, 4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 9), nn.Flatten(0, 1)]
+    embed = nn.Sequential(nn.Embedding(9, 5), nn.Flatten(), nn.Linear(25, 20))
+    rows = nn.Unflatten(1, (5, 4))
+    layers = [embed, rows, nn.Linear(4, 4), nn.Linear(4, 9), nn.Flatten(0, 1)]
     tokens = torch.randint(9, (2, 6))
     pair = trained(nn.Sequential(*layers), tokens[:, :-1], tokens[:, 1:].flatten(), F.cross_entropy)
-    assert pt.plan(*pair, FAST, private="input").stages[1].nodes == ("2",)
+    assert pt.plan(*pair, FAST, private="input").stages[1].nodes == ("1", "2")
 
 
 def test_a_classifiers_labels_may_still_cross():
@@ -180,6 +213,43 @@ def test_private_labels_reach_back_to_a_layer_that_mixes_and_point_out_their_cop
     plan = pt.plan(*autoencoder(), FAST, private="labels")
     assert plan.stages[2].nodes == ("3", "4", "loss")
     assert "add --private input" in " ".join(plan.notes)
+
+
+@pytest.mark.parametrize("scores", [1, 2])
+@pytest.mark.parametrize("linear_layers", [1, 2])
+def test_the_gradient_that_crosses_is_not_a_binary_label_times_one_vector(scores, linear_layers):
+    torch.manual_seed(0)
+    layers = [nn.Linear(6, 9), nn.Linear(9, 9), nn.ReLU()]
+    layers += [nn.Linear(9, 9) for _ in range(linear_layers - 1)]
+    model, x = nn.Sequential(*layers, nn.Linear(9, scores)), torch.randn(16, 6)
+    labels = F.one_hot(torch.randint(2, (16,)))[:, :scores].float()
+    loss = F.cross_entropy if scores == 2 else F.binary_cross_entropy_with_logits
+    plan = pt.plan(*trained(model, x, labels, loss), FAST, private="labels")
+    first = int(plan.stages[2].nodes[0])
+    hidden = model[:first](x)
+    (gradient,) = torch.autograd.grad(loss(model[first:](hidden), labels), hidden)
+    assert first == 1 and torch.linalg.matrix_rank(gradient, rtol=1e-4) > 1
+
+
+@pytest.mark.parametrize(
+    ("finish", "loss", "are_labels"),
+    [
+        (lambda out, y: {"loss": F.mse_loss(out, y[:, 1:])}, None, True),
+        (lambda out, y: (out - y[:, 1:]).square().sum(1), torch.mean, True),
+        (lambda out, y: (out, y[:, 1:]), lambda pair: F.mse_loss(*pair), True),
+        (lambda out, y: out, None, False),
+    ],
+)
+def test_labels_are_private_under_any_name(finish, loss, are_labels):
+    def forward(self, x, y):
+        return finish(self.c(self.b(self.a(x) + self.d(y))), y)
+
+    model = with_forward(forward, d=nn.Linear(7, 6))
+    args = (torch.randn(4, 6), torch.randn(4, 7))
+    graph = pt.profile(model, args, mode="training", loss=loss, repeats=1, warmup=0).graph
+    plan = pt.plan(*slow_and_fast(graph, "training"), FAST, private="labels")
+    assert set(sent(plan)) == ({"x", "d"} if are_labels else {"x", "y"})
+    assert ("in their place: y" in " ".join(plan.notes)) == are_labels
 
 
 def stores_its_input(self, x):
@@ -225,6 +295,8 @@ IMAGE = "4x3x32x32 float32"
         (IMAGE, "4 int64", "loss", True),
         (IMAGE, "4x1000 float32", "loss", True),
         (IMAGE, "4x4 float32", "MSELoss", True),
+        (IMAGE, "4x136 float32", "MSELoss", True),
+        (IMAGE, "4x100 float32", "cross_entropy", True),
         ("4x32 int64", "4 int64", "loss", True),
         ("32x4 int64", "4 int64", "loss", True),
         ("4x32 int64", "4x100 float32", "CrossEntropyLoss", True),
@@ -233,6 +305,8 @@ IMAGE = "4x3x32x32 float32"
         ("3x112x92 float32", "1 float32", "loss", True),
         (IMAGE, "4x3x64x64 float32", "MSELoss", False),
         (IMAGE, "4x3x4x4 float32", "MSELoss", False),
+        (IMAGE, "4x192 float32", "MSELoss", False),
+        ("4x3x48x64 float32", "4x48 float32", "MSELoss", False),
         (IMAGE, "4x1024 float32", "binary_cross_entropy", False),
         (IMAGE, "4x32x32 int64", "cross_entropy", False),
         (IMAGE, "12288 int64", "cross_entropy", False),
