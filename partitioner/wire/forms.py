@@ -23,11 +23,10 @@ class Narrowed(msgspec.Struct, tag=True, array_like=True):
     dtype: Literal["float64", "float32", "float16", "bfloat16"]
 
     def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
-        if "exact_at" in parts:
-            # Checked here, because an index that is out of range ends a CUDA context for good.
-            rows = parts["exact_at"]
-            if rows.min() < 0 or rows.max() >= len(parts["values"]):
-                raise ValueError("a row is out of range")
+        # Checked here, because an index that is out of range ends a CUDA context for good.
+        for name, length in zip(("exact_at", "large_at"), parts["values"].shape, strict=True):
+            if name in parts and (parts[name].min() < 0 or parts[name].max() >= length):
+                raise ValueError("a row or a channel is out of range")
         there = {name: part.to(device) for name, part in parts.items()}
         return widen(there, getattr(torch, self.dtype)).view(self.shape).detach()
 

@@ -4,6 +4,10 @@ A tensor is viewed as a matrix, with a row for each group of `group_length` valu
 its own scale, so small gradients do not vanish, large values do not overflow, and an outlier costs
 accuracy in its own row only.
 
+A transformer has a few channels that are far larger than the rest in every token, and would leave
+the rest just a few steps of int8. So the largest channels cross as bfloat16, and their places in
+the row hold only what that rounding left over.
+
 No scale can span both ordinary values and an infinity, a NaN or the huge numbers that masks are
 made of. A row that holds one crosses as it is.
 """
@@ -12,7 +16,7 @@ from collections.abc import Mapping
 
 import torch
 
-from partitioner.core.precision import Precision, group_length
+from partitioner.core.precision import Precision, group_length, outlier_count
 
 # The largest value of a row becomes at most this in fp16, which overflows at 65,504.
 _FP16_ROOM = 2.0**15
@@ -39,8 +43,15 @@ def narrow(tensor: torch.Tensor, precision: Precision) -> dict[str, torch.Tensor
         rows = rows.masked_fill(extreme, 0)
         low = low.masked_fill(extreme, 0)
         high = high.masked_fill(extreme, 0)
-    convert = _to_int8 if precision == "int8" else _to_fp16
-    return parts | convert(rows.float(), low, high)
+    rows = rows.float()
+    if precision == "fp16":
+        return parts | _to_fp16(rows, low, high)
+    if count := outlier_count(tensor.shape):
+        rows, outliers = _without_outliers(rows, torch.maximum(-low, high), count)
+        parts |= outliers
+        low = rows.amin(dim=1, keepdim=True)
+        high = rows.amax(dim=1, keepdim=True)
+    return parts | _to_int8(rows, low, high)
 
 
 def widen(parts: Mapping[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
@@ -48,7 +59,10 @@ def widen(parts: Mapping[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor
     rows = parts["values"].float()
     if "zero" in parts:
         rows.sub_(parts["zero"].float())
-    rows = rows.mul_(parts["scale"]).to(dtype)
+    rows.mul_(parts["scale"])
+    if "large" in parts:
+        rows[:, parts["large_at"].long()] += parts["large"]
+    rows = rows.to(dtype)
     if "exact" in parts:
         rows[parts["exact_at"]] = parts["exact"]
     return rows
@@ -60,6 +74,20 @@ def _is_extreme(low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype) -> to
     within = (low > -limit) & (high < limit)
     masked = (low < _MASKED_BELOW) & (low < -_MASKED_RATIO * high.abs())
     return masked | ~within
+
+
+def _without_outliers(
+    rows: torch.Tensor, largest: torch.Tensor, count: int
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """What is left of `rows` without their `count` largest channels, and the parts for those."""
+    # Each row has an equal say in the choice, however large it is.
+    shares = rows.abs().div_(largest.clamp(min=_SMALLEST_SCALE))
+    channels = shares.sum(dim=0).topk(count, sorted=False).indices
+    values = rows[:, channels]
+    large = values.bfloat16()
+    rest = shares.copy_(rows)
+    rest[:, channels] = values - large
+    return rest, {"large": large, "large_at": channels.short()}
 
 
 def _to_int8(rows: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> dict[str, torch.Tensor]:

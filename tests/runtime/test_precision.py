@@ -56,6 +56,16 @@ def test_extreme_values_cross_exactly_and_harm_no_others(precision, dtype, rows,
     assert_close(crossed(x, precision), x, rtol=0, atol=ERROR[precision], equal_nan=True)
 
 
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_a_few_huge_channels_do_not_harm_the_others(tokens):
+    x = torch.randn(1, tokens, 768)
+    x[..., [36, 430, 496]] *= 200
+    # One token has none, and is far larger than the others.
+    x[:, 1:2] = 1e4 * torch.randn(768)
+    error = (crossed(x, "int8") - x).abs()
+    assert (error / x.abs().median(-1, keepdim=True).values).max() < 0.04
+
+
 @both
 def test_zeros_stay_zeros(precision):
     x = torch.randn(8, 200) * (torch.rand(8, 200) > 0.5)
@@ -66,7 +76,11 @@ def test_zeros_stay_zeros(precision):
 @both
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int64])
 @pytest.mark.parametrize(
-    "shape", [(), (0, 4), (4, 10), (5000,), (900, 4), (3, 50, 64), (2, 64, 7, 7), (2, 64, 1, 1)]
+    "shape",
+    [
+        *[(), (0, 4), (4, 10), (5000,), (900, 4), (3, 50, 64), (2, 64, 7, 7), (2, 64, 1, 1)],
+        *[(1, 128), (1, 144), (1, 1, 768), (2, 9, 200), (1, 2**15 - 1), (1, 2**15)],
+    ],
 )
 def test_the_planned_bytes_are_those_that_are_sent(precision, dtype, shape):
     x = torch.randn(shape).to(dtype)
@@ -120,9 +134,50 @@ def power_before_a_log():
     return model, tone + 0.003 * torch.randn(2, 1, 16, 128)
 
 
+def features_as_integers():
+    model, x = features_in_different_units()
+    return with_forward(lambda self, x: self.net(x.float()), net=model), x.long()
+
+
+def features_with_four_axes():
+    def forward(self, x):
+        return self.fc((x / self.units).permute(0, 3, 1, 2)).mean(2)
+
+    model = with_forward(forward, fc=nn.Conv2d(3, 8, 1))
+    model.register_buffer("units", torch.tensor([1e5, 10, 0.1]))
+    return model, torch.randn(2, 12, 16, 3) * model.units
+
+
+class Decibels(nn.Module):
+    def forward(self, power):
+        return 10 * power.log10()
+
+
+def fourier_weights_before_a_hidden_log():
+    def forward(self, x):
+        power = self.real(x).square() + self.imaginary(x).square()
+        return self.fc(self.decibels(power.mT))
+
+    angles = torch.arange(1, 32).view(-1, 1, 1) * torch.arange(64) * math.pi / 32
+    parts = {"real": nn.Conv1d(1, 31, 64, 64), "imaginary": nn.Conv1d(1, 31, 64, 64)}
+    for layer, weight in zip(parts.values(), (angles.cos(), angles.sin()), strict=True):
+        layer.weight.data = weight
+        layer.bias = None
+    model = with_forward(forward, decibels=Decibels(), fc=nn.Linear(31, 8), **parts)
+    return model, torch.sin(torch.arange(4096) * math.pi / 4) + 0.001 * torch.randn(2, 1, 4096)
+
+
 @both
 @pytest.mark.parametrize(
-    "build", [features_in_different_units, ids_among_features, power_before_a_log]
+    "build",
+    [
+        features_in_different_units,
+        features_as_integers,
+        features_with_four_axes,
+        ids_among_features,
+        power_before_a_log,
+        fourier_weights_before_a_hidden_log,
+    ],
 )
 def test_every_cut_keeps_the_answer_and_sends_what_was_planned(build, precision, monkeypatch):
     def counting(*args):
@@ -165,7 +220,32 @@ def exact_names(model, x):
 def test_only_what_an_operation_would_magnify_is_exact(between, exact):
     layers = {"a": nn.Linear(64, 64), "b": nn.Linear(64, 64)}
     model = with_forward(lambda self, x: self.b(between(self.a(x))), **layers)
-    assert exact_names(model, torch.randn(2, 3, 4, 64)) == exact
+    assert exact_names(model, torch.randn(2, 3, 4, 64)) == {"x", *exact}
+
+
+def test_a_result_is_exact_before_its_views_and_concatenations():
+    def forward(self, x):
+        boxes, scores = self.conv(x).permute(0, 2, 3, 1).sigmoid().split(4, -1)
+        return torch.cat([boxes * 640, scores], -1).view(1, -1, 8)
+
+    model, x = with_forward(forward, conv=nn.Conv2d(3, 8, 1)).eval(), torch.randn(1, 3, 16, 16)
+    with pt.Server(copy.deepcopy(model), x, device="cpu") as server:
+        for at in ("split", "cat"):
+            with pt.connect(server.address, model, x, at=at, precision="int8") as remote:
+                assert_close(remote(x), model(x), rtol=0, atol=0)
+
+
+def test_what_a_loss_reads_is_exact():
+    model = nn.Sequential(nn.Conv1d(3, 8, 1), nn.Softmax(1), nn.Flatten())
+    options = {"loss": lambda p: -p.log().mean(), "repeats": 1, "warmup": 0}
+    graph = pt.profile(model, torch.randn(2, 3, 64), mode="training", **options).graph
+    assert {graph.tensors[t].name for t in exact_tensors(graph)} == {"1", "2"}
+
+
+@pytest.mark.parametrize("first", [nn.BatchNorm2d(3), nn.ZeroPad2d(1), nn.Upsample(20)])
+def test_an_image_is_narrowed_on_its_way_to_a_convolution(first):
+    model = nn.Sequential(first, nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1))
+    assert not exact_names(model, torch.randn(2, 3, 16, 16))
 
 
 def test_features_are_exact_in_a_concatenation_but_not_along_a_residual_connection():
@@ -178,7 +258,7 @@ def test_features_are_exact_in_a_concatenation_but_not_along_a_residual_connecti
 
 @pytest.mark.parametrize(("length", "is_exact"), [(100, False), (10, True)])
 def test_a_signal_is_narrowed_if_each_channel_has_its_own_scale(length, is_exact):
-    model = nn.Sequential(nn.Conv1d(6, 8, 3), nn.ReLU())
+    model = nn.Sequential(nn.Conv1d(6, 8, 3), nn.Conv1d(8, 8, 1))
     assert bool(exact_names(model, torch.randn(2, 6, length))) == is_exact
 
 
@@ -193,11 +273,11 @@ def test_an_input_size_is_held_against_the_exact_input():
         pt.connect(server.address, model, x, at=plan)
 
 
-def test_the_shipped_models_keep_only_results_and_labels_exact():
+def test_the_shipped_models_are_narrowed_up_to_their_last_layer_with_weights():
     for name in shipped_profiles():
         graph = pt.load(name).graph
-        others = exact_tensors(graph).difference(graph.outputs)
-        assert all(graph.tensors[tensor].is_label for tensor in others), name
+        weighted = [node for node in graph.nodes if node.has_parameters]
+        assert exact_tensors(graph).isdisjoint(t for node in weighted for t in node.inputs), name
 
 
 @pytest.mark.filterwarnings("ignore:.*quantiz")
