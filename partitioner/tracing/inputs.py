@@ -169,6 +169,13 @@ def as_tensor(number: float) -> torch.Tensor:
     return torch.tensor(number, dtype=dtype, device="cpu")
 
 
+def device_for(tensor: torch.Tensor, device: torch.device | str) -> torch.device:
+    """`device`, or the CPU for a carried float where that is MPS, which has no float64."""
+    is_carried_float = tensor.dtype == torch.float64 and tensor.dim() == 0
+    device = torch.device(device)
+    return torch.device("cpu") if is_carried_float and device.type == "mps" else device
+
+
 def _shown(leaf: Any) -> str:
     if leaf is MISSING:
         return "nothing"

@@ -21,19 +21,20 @@ _EMPTY_KINDS = (dict, OrderedDict, set)
 
 
 class RandomState:
-    """The states of the global generators, and of the present GPU's if one is in use."""
+    """The states of the global generators, and of every GPU's if any is in use."""
 
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy = np.random.get_state()
         self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RandomState) and self._as_plain() == other._as_plain()
 
     def _as_plain(self) -> tuple[Any, ...]:
-        states = (state for state in (self._cpu, self._cuda) if state is not None)
+        states = (state for state in (self._cpu, *self._cuda, self._mps) if state is not None)
         numpy: Any = self._numpy
         return self._python, numpy[1].tobytes(), numpy[2], *(s.numpy().tobytes() for s in states)
 
@@ -42,8 +43,9 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda)
+        torch.cuda.set_rng_state_all(self._cuda)
+        if self._mps is not None:
+            torch.mps.set_rng_state(self._mps)
 
 
 class Sandbox(ExitStack):
@@ -137,11 +139,9 @@ class Sandbox(ExitStack):
         self.callback(RandomState().restore)
 
     def remember_random_state(self, device: torch.device) -> None:
-        """Also restore the generator of an accelerator."""
+        """Also restore the generator of a GPU that may not be in use yet."""
         if device.type == "cuda":
             self.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
-        elif device.type == "mps":
-            self.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
 
     def _remember(self, module: nn.Module) -> None:
         attributes = vars(module)

@@ -8,6 +8,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.precision import Precision
+from partitioner.tracing.inputs import device_for
 from partitioner.wire import framing
 from partitioner.wire.forms import Form, take_apart
 from partitioner.wire.transport import ALIGNMENT, Message
@@ -51,7 +52,10 @@ def decode(
         raise
     except Exception as error:
         raise PartitionerError(f"The message is damaged: {first_line(error)}") from None
-    aligned = {name: t.to(device, copy=t.data_ptr() % ALIGNMENT > 0) for name, t in plain.items()}
+    aligned = {
+        name: t.to(device_for(t, device), copy=t.data_ptr() % ALIGNMENT > 0)
+        for name, t in plain.items()
+    }
     return header, aligned | joined
 
 

@@ -81,14 +81,9 @@ def workload(
 def _seeded() -> Iterator[None]:
     """Seed every device's generator for the length of the block, without starting CUDA."""
     with Sandbox() as sandbox:
-        if torch.cuda.is_initialized():
-            for index in range(torch.cuda.device_count()):
-                sandbox.remember_random_state(torch.device("cuda", index))
-        else:
+        if not torch.cuda.is_initialized():
             # CUDA has no state yet, and will start from the last seed that it was given.
             sandbox.callback(torch.cuda.manual_seed_all, torch.initial_seed())
-        if torch.backends.mps.is_available():
-            sandbox.remember_random_state(torch.device("mps"))
         torch.manual_seed(SEED)
         yield
 

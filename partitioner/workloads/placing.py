@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from partitioner.tracing.inputs import device_for
 from partitioner.tracing.out_of_memory import is_out_of_memory
 from partitioner.tracing.templates import map_leaves, tensors_in
 
@@ -48,6 +49,6 @@ def _moved(example: Any, device: torch.device, staying: set[int]) -> Any:
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        return leaf.cpu() if id(leaf) in staying else leaf.to(device)
+        return leaf.cpu() if id(leaf) in staying else leaf.to(device_for(leaf, device))
 
     return map_leaves(example, move)
