@@ -137,7 +137,7 @@ class _Retracer:
         if not route or any(
             () in paths_used(route, leg.position) and leg.owner is leg.half for leg in legs
         ):
-            raise no_such_cut(program.graph, "Split it again")
+            raise no_such_cut(program.graph, "Split it again", first.program.graph, first.stages)
         for leg in legs:
             take_on(leg, model, [route], paths_used(route, leg.position))
         return route

@@ -14,6 +14,7 @@ from partitioner.core.graph import LABELS
 from partitioner.tracing import places
 from partitioner.tracing.attributes import AttributeWatch
 from partitioner.tracing.bytecode import mentions
+from partitioner.tracing.constants import CLOCK_WORDS
 from partitioner.tracing.effects import Aftermath
 from partitioner.tracing.inputs import (
     Pattern,
@@ -59,7 +60,7 @@ class Attempt:
     """How to run, from what earlier attempts found.
 
     `constants` are tensors that they met and did not see made. The model starts with `state_values`
-    in the place of its own.
+    in the place of its own. The modules with the `unsteady` labels stay whole.
     """
 
     reading: Reading = field(default_factory=Reading)
@@ -70,6 +71,7 @@ class Attempt:
     state: StatePlaces = field(default_factory=dict)
     state_values: Mapping[Place, Any] = field(default_factory=dict)
     whole_because: str | None = None
+    unsteady: frozenset[str] = frozenset()
 
 
 class Outcome(NamedTuple):
@@ -83,6 +85,7 @@ class Outcome(NamedTuple):
     sandbox: Sandbox
     state: StatePlaces
     unsettled: str | None
+    may_read_a_clock: bool
 
 
 def run_once(subject: Subject, attempt: Attempt) -> Outcome:
@@ -100,6 +103,7 @@ class _Run:
         self._attempt = attempt
         self._journal = Journal(subject.model, sandbox, list(attempt.constants), subject.now_s)
         self._journal.pretends_no_grad = subject.no_grad
+        self._journal.unsteady = attempt.unsteady
         self._recorder = Recorder(
             self._journal,
             device=_device_of(subject),
@@ -219,7 +223,10 @@ class _Run:
             generators=list(journal.generators.values()),
             unrepeatable_because=aftermath.unrepeatable_because,
         )
-        return Outcome(recording, journal, journal.sandbox, aftermath.state, unsettled)
+        may_read_a_clock = not CLOCK_WORDS.isdisjoint(watch.reach.words)
+        return Outcome(
+            recording, journal, journal.sandbox, aftermath.state, unsettled, may_read_a_clock
+        )
 
     def _run(self, watch: AttributeWatch, aftermath: Aftermath) -> tuple[Any, bool]:
         """The template of the output, and whether the run came to its end."""

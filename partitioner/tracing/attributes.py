@@ -12,6 +12,7 @@ from torch import nn
 
 from partitioner.tracing import places
 from partitioner.tracing.bytecode import Use, mentions, use_of_attribute
+from partitioner.tracing.iterators import guard_next
 from partitioner.tracing.journal import Call, Journal
 from partitioner.tracing.layers import TORCHS_OWN, hook_tables
 from partitioner.tracing.looks import Look
@@ -85,6 +86,8 @@ class AttributeWatch:
             touch = self._touch(key, found.place, found.holder, found.keys, use=own)
             touch.look.ignored.update(found.unnamed)
         self._journal.code += code
+        for file_globals in self.reach.files_with_next.values():
+            guard_next(file_globals, self.reach.iterators, self._journal.sandbox)
 
     def read(self, module: nn.Module, name: str) -> None:
         """The running code is about to read an attribute."""

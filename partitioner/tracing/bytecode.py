@@ -51,6 +51,16 @@ def is_looping() -> bool:
     return _upcoming()[0].opname == "GET_ITER"
 
 
+@functools.lru_cache(maxsize=4096)
+def has_try(code: CodeType) -> bool:
+    """Whether the function has a `try`, or names `suppress`."""
+    return "suppress" in code.co_names or any(
+        first.opname == "SETUP_FINALLY"  # Python 3.10
+        or (first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START")
+        for first, second in itertools.pairwise(_instructions(code))
+    )
+
+
 class Use(enum.Enum):
     """What code does with a list or a dict. A log is written to, and tells its writer nothing."""
 

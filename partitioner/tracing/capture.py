@@ -7,7 +7,7 @@ import torch
 from partitioner.tracing.bytecode import spelled_dtypes
 from partitioner.tracing.journal import Arguments, Journal, version
 from partitioner.tracing.origins import source_line
-from partitioner.tracing.sizes import Traced
+from partitioner.tracing.sizes import Formula, Traced
 from partitioner.tracing.steps import Step
 from partitioner.tracing.templates import Device, FloatType, Slot, make_template
 
@@ -24,6 +24,8 @@ class Capture:
         self._device = device
         self._outer_autocast = autocast_depth()
         self._read_at: dict[torch.device | torch.dtype, int] = {}
+        # Each text that `tensor.type()` gave, with its hole. The same text written out is not one.
+        self._type_names: dict[int, tuple[str, Formula]] = {}
 
     def was_read(self, fact: Any) -> None:
         """The model has asked a tensor something, and got `fact`."""
@@ -31,6 +33,12 @@ class Capture:
             isinstance(fact, torch.dtype) and fact.is_floating_point
         ):
             self._read_at[fact] = len(self._journal.steps)
+
+    def type_was_read(self, name: str, tensor: torch.Tensor) -> None:
+        """The model has got `name`, such as `torch.FloatTensor`, from `tensor.type()`."""
+        dtype = FloatType(tensor.dtype, None) if tensor.is_floating_point() else tensor.dtype
+        device = Device() if tensor.device == self._device else tensor.device
+        self._type_names[id(name)] = (name, Formula(_type_name, (dtype, device)))
 
     def arguments(self, args: Args, kwargs: Kwargs) -> Arguments:
         """The arguments of a call that is about to run."""
@@ -56,6 +64,8 @@ class Capture:
         if isinstance(leaf, Traced):
             journal.use_shapes(leaf.formula)
             return leaf.formula
+        if id(leaf) in self._type_names:
+            return self._type_names[id(leaf)][1]
         if isinstance(leaf, torch.device) and leaf in self._read_at:
             return Device()
         if isinstance(leaf, torch.dtype) and leaf in self._read_at:
@@ -79,6 +89,10 @@ class Capture:
             no_grad=not torch.is_grad_enabled(),
             autocast=autocast_settings() if autocast_depth() > self._outer_autocast else (),
         )
+
+
+def _type_name(dtype: torch.dtype, device: torch.device | None) -> str:
+    return torch.empty(0, dtype=dtype, device=device).type()
 
 
 def autocast_depth() -> int:

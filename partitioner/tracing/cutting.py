@@ -61,8 +61,20 @@ def same_cut(
     return None
 
 
-def no_such_cut(graph: Graph, remedy: str) -> PartitionerError:
-    """The error for a call whose graph `same_cut` finds nothing in."""
+def no_such_cut(
+    graph: Graph, remedy: str, first: Graph | None = None, stages: Sequence[list[int]] = ()
+) -> PartitionerError:
+    """The error for a call whose graph has nothing like the cut `stages` of the `first` graph."""
+    stage_of = (
+        {first.nodes[n].name: k for k, own in enumerate(stages) for n in own} if first else {}
+    )
+    for tie in graph.ties:
+        names = (graph.nodes[node].name for node in tie.nodes)
+        if not tie.same_stage and len({stage_of[name] for name in names if name in stage_of}) > 1:
+            return PartitionerError(
+                f"For this call the model has no such cut: {graph.explain(tie)}, and the cut parts "
+                f"them. {remedy} in this mode, at a cut that keeps them on one machine."
+            )
     return PartitionerError(
         "For this call the model has no such cut: weights or a private input would change sides. "
         f"{remedy} for it. {' '.join(graph.notes[:1])}".strip()

@@ -72,10 +72,12 @@ class Half(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._leg.twin.follow_buffers(self)  # A later half may have replaced one.
         super()._save_to_state_dict(destination, prefix, keep_vars)
         self._containers_state.save(destination, prefix)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        self._leg.twin.follow_buffers(self)
         self._containers_state.load(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
@@ -122,7 +124,8 @@ def take_on(leg: Leg, model: nn.Module, routes: list[Route], paths: set[Path]) -
         leg.runners[route.number] = route.runners[leg.position]
         for path in route.modes:
             _branch(leg.half, model, path)
-    leg.twin = Twin(leg.half, model)
+    is_copied_along = leg.twin.is_copied_along or any(route.needs_the_model for route in routes)
+    leg.twin = Twin(leg.half, model, is_copied_along=is_copied_along)
 
 
 def paths_used(route: Route, position: int) -> set[Path]:

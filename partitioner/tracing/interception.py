@@ -1,6 +1,7 @@
 """Routing what a model does to a recorder, for as long as it is traced, and on this thread only."""
 
 import functools
+import random
 import sys
 import threading
 import types
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from partitioner.tracing import layers
 from partitioner.tracing.attributes import AttributeWatch
 from partitioner.tracing.bytecode import only_calls
-from partitioner.tracing.origins import caller
+from partitioner.tracing.origins import caller, is_importing
 from partitioner.tracing.places import BOUND_METHODS, Outside, Place
 from partitioner.tracing.recorder import Recorder
 from partitioner.tracing.sizes import Traced, numbers_in
@@ -70,6 +71,7 @@ class Interception(TorchFunctionMode):
             self._patch_modules()
             self._patch_autograd()
             self._patch_seeding()
+            self._patch_entropy()
             if self._compiling:
                 self._patch(torch.compiler, "is_compiling", self._is_own_thread)
             for name in () if _sees_all_indexing() else ("__getitem__", "__setitem__"):
@@ -227,6 +229,26 @@ class Interception(TorchFunctionMode):
             for name in ("manual_seed", "manual_seed_all", "seed", "set_rng_state"):
                 if name in vars(owner):
                     self._patch(owner, name, reporting(vars(owner)[name]))
+
+    def _patch_entropy(self) -> None:
+        """A generator that is made with no seed, in Python or in numpy, goes by one of these."""
+        urandom, seed = vars(random)["_urandom"], random.Random.seed
+
+        def report() -> None:
+            if self._active and not is_importing():
+                self._journal.keep_whole("it draws random numbers outside torch")
+
+        def drawn(count: int) -> Any:
+            report()
+            return urandom(count)
+
+        def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            if a is None:
+                report()
+            seed(generator, a, version)
+
+        self._patch(random, "_urandom", drawn)
+        self._patch(random.Random, "seed", seeded)
 
     def _run_function(self, kind: type, apply: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.watching(False):

@@ -22,6 +22,7 @@ from partitioner.tracing.origins import source_line
 from partitioner.tracing.sandbox import Sandbox
 from partitioner.tracing.sizes import Check, Traced, measures_in
 from partitioner.tracing.state import Touch
+from partitioner.tracing.statements import catching_line
 from partitioner.tracing.steps import RESULT_CONSTANTS, Checkpoint, Fact, Step, Value
 from partitioner.tracing.templates import Hole, Nest, Path, State, leaves, map_leaves
 
@@ -114,6 +115,8 @@ class Journal:
         # How many of those gave one number, which could be carried.
         self.number_reads = 0
         self.stays_whole_because: str | None = None
+        # The labels of the modules whose constants were not the same in two earlier runs.
+        self.unsteady: frozenset[str] = frozenset()
         # What the latest call to return took.
         self.latest_s = 0.0
         self.strangers: list[torch.Tensor] = []
@@ -217,6 +220,11 @@ class Journal:
                 return self.mark(call, f"{reason} ({source_line()})", checked=checked)
         return None
 
+    def notice_catching(self) -> None:
+        """Something is about to run that can fail. Steps cannot catch that, as the model may."""
+        if self.calls and (line := catching_line(Journal.timed.__code__)):
+            self.mark(self.calls[-1], f"it catches the failure of an operation ({line})")
+
     def escalate(self, reason: str) -> None:
         """Pass the innermost call's mark on to the call around it."""
         if len(self.calls) < 2:
@@ -255,6 +263,7 @@ class Journal:
     @contextmanager
     def call(self, label: str) -> Iterator[Call]:
         """Hold a call open."""
+        self.notice_catching()
         lists = (
             self.steps,
             self.values,

@@ -31,9 +31,10 @@ from partitioner.tracing.templates import Hole, Scope, holes, map_leaves, tensor
 COMPARED_AT = "compared at "
 _RANKS = {"dim", "ndim", "ndimension"}
 _SIZES = {"shape", "size", "numel", "nelement", "len", *_RANKS}
+_WIDTHS = {"element_size", "itemsize"}
 # Facts about a tensor that the data does not change. So are most that start with `is_`.
 _FACTS = {
-    *("dtype", "device", "layout", "element_size", "itemsize", "get_device"),
+    *("dtype", "device", "layout", "get_device", *_WIDTHS),
     *("result_type", "repr", "format", "hash", "names", "type", "_version", "_is_view"),
 }
 _DATA_PREDICATES = {"is_nonzero", "is_same_size", "is_set_to"}
@@ -66,6 +67,10 @@ class Reading:
     answers: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
+def _is_fact(name: str) -> bool:
+    return name in _FACTS or (name.startswith("is_") and name not in _DATA_PREDICATES)
+
+
 class Operations:
     def __init__(
         self, journal: Journal, capture: Capture, batch_size: int, reading: Reading
@@ -90,6 +95,8 @@ class Operations:
         arguments = self._capture.arguments(args, kwargs)
         writes = self._declared_writes(name, arguments, kwargs)
         plain_args, plain_kwargs = map_leaves((args, kwargs), plain)
+        if not _is_fact(name) and name != "requires_grad":
+            journal.notice_catching()
         result = journal.timed(function, plain_args, plain_kwargs)
         if name == "requires_grad":
             journal.note_fact(arguments.tensors[0][1], name, result)
@@ -161,10 +168,15 @@ class Operations:
     def _value_read(self, name: str, function: Any, arguments: Arguments, result: Any) -> Any:
         """What the model gets for something that it has read from a tensor."""
         journal = self._journal
+        tensor = arguments.tensors[0][0]
         self._capture.was_read(result)
-        if isinstance(result, torch.dtype) and result.is_floating_point and inspects_result():
+        if name == "type":
+            self._capture.type_was_read(result, tensor)
+        dtype = tensor.dtype if name in ("type", *_WIDTHS) else result
+        is_float = isinstance(dtype, torch.dtype) and dtype.is_floating_point
+        if is_float and (name in _WIDTHS or inspects_result()):
             journal.doubts.append(source_line())
-        if name in _FACTS or (name.startswith("is_") and name not in _DATA_PREDICATES):
+        if _is_fact(name):
             return result
         slots = [slot for _, slot, _ in arguments.tensors]
         comparable = isinstance(result, int | float | list)
@@ -209,9 +221,11 @@ class Operations:
             return expected
         journal.use_shapes(formula)
         extents = [h for h in holes(formula) if isinstance(h, Extent) and h.axis is not None]
-        if numbers := numbers_in(formula):
-            if isinstance(expected, bool):
-                expected = next(self._answers.get(COMPARED_AT + source_line(), iter(())), expected)
+        numbers = numbers_in(formula)
+        by_data = bool(numbers) or any(journal.values[extent.slot].ragged for extent in extents)
+        if by_data and isinstance(expected, bool):
+            expected = next(self._answers.get(COMPARED_AT + source_line(), iter(())), expected)
+        if numbers:
             # A comparison has two outcomes to trace. The number may be new in every call.
             by_chance = any(journal.values[slot].by_chance for slot in numbers)
             journal.keep_whole(
@@ -219,12 +233,12 @@ class Operations:
                 checked=isinstance(expected, bool) and not by_chance,
             )
             self._note_path()
-        elif any(journal.values[extent.slot].ragged for extent in extents):
+        elif by_data:
             journal.keep_whole("its path depends on a shape that the data decides", checked=True)
             self._note_path()
         elif self._depends_on_batch(formula, expected, extents):
             journal.keep_whole("its path depends on the batch size", checked=True)
-        journal.checks.append(Check(formula, expected, source_line()))
+        journal.checks.append(Check(formula, expected, source_line(), by_data))
         return expected
 
     def _parts_the_batch(self, name: str, whole: torch.Tensor, parts: Any) -> bool:

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -30,6 +31,16 @@ def source_line() -> str:
     """The file name, without its folder, and the line at which the model now is."""
     frame = caller()
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+
+
+def is_importing() -> bool:
+    """Whether the running code is part of an import that the traced model began."""
+    for frame, _ in traceback.walk_stack(caller()):
+        if frame.f_code.co_filename.startswith(_NOT_THE_MODEL[0]):
+            break
+        if frame.f_code.co_name == "_find_and_load":
+            return True
+    return False
 
 
 def is_models_file(filename: str) -> bool:

@@ -151,8 +151,13 @@ def is_holder(value: Any) -> bool:
 
 
 def is_shared_object(value: Any) -> bool:
-    """Whether `value` would be a holder, but that it holds a file, a lock or a thread."""
+    """Whether `value` would be a holder, but that it holds a file, a lock or a thread.
+
+    An optimizer counts too: it belongs to the training loop, and a model only looks at it.
+    """
     kind: Any = type(value)
+    if issubclass(kind, torch.optim.Optimizer):
+        return True
     return _is_data_class(kind) and not is_holder(value)
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from partitioner.core.errors import PartitionerError
 from partitioner.tracing.capture import autocast_depth, autocast_settings
 from partitioner.tracing.layers import HOOK_TABLES, is_scripted, unwrap
 from partitioner.tracing.looks import Look, Watch
+from partitioner.tracing.origins import is_users_file
 from partitioner.tracing.places import MODEL, Outside, Place
 from partitioner.tracing.recording import Recording
 from partitioner.tracing.templates import FloatType, Scope, Submodule, fill, holes
@@ -25,6 +27,8 @@ class Premises:
 
     def __init__(self, recording: Recording) -> None:
         opened = list(_opened_modules(recording))
+        self._opens_modules = bool(opened)
+        self._classes = [(module, type(module), place) for place, module in opened]
         self.structure = Watch(
             Look.at(place.child(name), vars(module)[name])
             for place, module in opened
@@ -56,12 +60,35 @@ class Premises:
         self._autocast = present_autocast() if uses_dtypes or recording.dtype_doubt else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_frozen": [], "_tree": None, "_facts": [], "_buffers": []}
+        emptied: dict[str, Any] = {
+            name: [] for name in ("_frozen", "_facts", "_buffers", "_classes")
+        }
+        return vars(self) | emptied | {"_tree": None}
+
+    def refuse_global_hooks(self) -> None:
+        """Raise if the user has a hook for all modules, since steps do not call opened ones.
+
+        A library's hooks, such as those of torch's counter of operations, are left to run.
+        """
+        for name in HOOK_TABLES if self._opens_modules else ():
+            for hook in getattr(nn.modules.module, f"_global{name}").values():
+                function = getattr(hook, "func", hook)
+                code = getattr(function, "__code__", None)
+                code = code or getattr(type(function).__call__, "__code__", None)
+                if code and is_users_file(code.co_filename):
+                    raise PartitionerError(
+                        f"The global module hook {code.co_name} would miss the model and its "
+                        "containers, which a split does not call. Remove it, and register it on "
+                        "each module that it is meant for."
+                    )
 
     def broken(self) -> str | None:
         """The first change that the steps would not follow, if there is one."""
         if changes := self.values.changes():
             return changes[0].describe()
+        for module, kind, place in self._classes:
+            if type(module) is not kind:
+                return f"{place.name} was a {kind.__name__}, and now is a {type(module).__name__}"
         for table, key, name in self._buffers:
             if table.get(key) is None:
                 return f"{name} is None now"

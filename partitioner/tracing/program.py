@@ -21,7 +21,7 @@ from partitioner.core.graph import State as GraphState
 from partitioner.core.units import format_dtype
 from partitioner.tracing.places import ARGUMENTS
 from partitioner.tracing.recording import Recording, state_name
-from partitioner.tracing.sizes import Check, Number, measures_in, numbers_in, shapes_in
+from partitioner.tracing.sizes import Check, Number, measures_in, shapes_in
 from partitioner.tracing.steps import Decision, Step, attach_hook
 from partitioner.tracing.templates import Slot, State, holes
 
@@ -38,7 +38,7 @@ class Unit:
     def decisions(self) -> list[Any]:
         """What the values of tensors must come to here, for the recorded path to hold."""
         read = [step.target.expected for step in self.steps if isinstance(step.target, Decision)]
-        return read + [check.expected for check in self.checks if numbers_in(check.formula)]
+        return read + [check.expected for check in self.checks if check.by_data]
 
 
 class Program:

@@ -37,12 +37,13 @@ _IMPLICIT = {
     "__getitem__",
     "__getattr__",
     "__iter__",
+    "__next__",
     "__len__",
     "__enter__",
     "__exit__",
 }
 # The tracer has its own in a file's globals for a while.
-_REPLACED_BUILTINS = ("len", "int", "float")
+_REPLACED_BUILTINS = ("len", "int", "float", "next")
 _DEEPEST = 12
 
 
@@ -61,7 +62,8 @@ class Reach:
     """Finds holders, and has `sandbox` restore them. The model's own `modules` are left out.
 
     With no sandbox, all modules are. `first` has each holder as it was when it was first met, and
-    `words` those of all code so far.
+    `words` those of all code so far. `iterators` has the place of each one that cannot be put back,
+    and `files_with_next` the globals of each function that names `next`, both by id.
     """
 
     def __init__(self, modules: Collection[int], sandbox: Sandbox | None) -> None:
@@ -70,6 +72,8 @@ class Reach:
         self.first: dict[int, Look] = {}
         self.words: set[str] = set()
         self.is_indirect = False
+        self.iterators: dict[int, Place] = {}
+        self.files_with_next: dict[int, dict[str, Any]] = {}
         self._searches: dict[int, tuple[Any, _Search]] = {}
 
     def of(self, place: Place, value: Any) -> tuple[list[Reached], list[types.CodeType]]:
@@ -158,6 +162,8 @@ class _Search:
         if type(value) in places.PLAIN or is_known or depth > _DEEPEST:
             return
         self._seen.add(id(value))
+        if hasattr(type(value), "__next__") and not _is_users_iterator(value):
+            self._reach.iterators[id(value)] = place
         if isinstance(value, tuple):
             self._follow_entry(place, ALL, value, depth, use)
         elif places.is_holder(value) or places.is_shared_object(value):
@@ -231,6 +237,8 @@ class _Search:
             return
         named = mentions(code)
         self._reach.words |= named.words
+        if "next" in named.globals:
+            self._reach.files_with_next[id(function.__globals__)] = function.__globals__
         for place, holder, key, name in _variables(function):
             value, use = places.entry(holder, key), named.uses.get(name, Use.READS)
             if use is Use.APPENDS and isinstance(value, places.SEQUENCES):
@@ -271,6 +279,12 @@ class _Search:
         self._class(type(module), depth)
         for table in hook_tables(module):
             self._follow_all(table.values(), place, depth)
+
+
+def _is_users_iterator(value: Any) -> bool:
+    """Its position is an attribute, which is state like any other."""
+    kind: Any = type(value)
+    return places.is_holder(value) and is_users_class(kind)
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[Place, Any, str, str]]:

@@ -76,6 +76,10 @@ class Recorder:
             call.whole = layers.is_layer(module) or layers.has_hooks(module, backward_only=is_root)
             if layers.drops_padding(module, args, kwargs):
                 call.whole, call.whole_because = True, "enable_nested_tensor makes it skip padding"
+            if label in journal.unsteady:
+                journal.mark(
+                    call, "it uses a Python value that is new in each call, such as a time"
+                )
             # Weights that were swapped for this call are followed by tracing through it.
             is_leaf = call.whole or not module._modules
             call.shares_state = is_leaf and not is_root and journal.has_other_weights(module)

@@ -117,6 +117,8 @@ class Route:
         # Whether the end of a call needs more from its start than the tensors that cross.
         self.needs_its_call = bool(self.copied_back or self._read_places or refers or withheld)
         self.needs_the_model = any(p.root == places.MODEL for p in (*self._read_places, *refers))
+        # The halves take a buffer that a call replaces from the model.
+        self.needs_the_model |= any(e.place.keys[-2:-1] == ("_buffers",) for e in self._effects)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a half brings its own runners, and no other part of the model."""
@@ -209,7 +211,7 @@ class Route:
                 line, value = step.answer
                 answers.setdefault(line, []).append(None if step.makes else value)
         for check in recording.checks:
-            if numbers_in(check.formula):
+            if check.by_data and isinstance(check.expected, bool):
                 answers.setdefault(COMPARED_AT + check.place, []).append(check.expected)
         return answers
 

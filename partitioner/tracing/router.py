@@ -53,6 +53,7 @@ class Router:
         # The numbers of routes, each with shapes of inputs that it has taken to its end.
         self._passed: set[tuple[Any, ...]] = set()
         for route in routes:
+            route.premises.refuse_global_hooks()
             example = route.program.recording.inputs
             self._passed.add(_key(route, {slot: t.shape for slot, t in example.items()}))
 
@@ -119,7 +120,8 @@ class Router:
         return call
 
     def check_structure(self, route: Route) -> None:
-        """Raise if a layer or a parameter that the route knows has been replaced."""
+        """Raise for a change that no new trace can follow, such as a layer that was replaced."""
+        route.premises.refuse_global_hooks()
         if changes := route.premises.structure.changes():
             raise PartitionerError(
                 f"The model has changed since it was split: {changes[0].describe()}. Split it "

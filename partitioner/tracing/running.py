@@ -14,6 +14,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.units import format_shape
 from partitioner.tracing.attempt import Attempt, Outcome, Subject, run_once
+from partitioner.tracing.constants import modules_that_differ
 from partitioner.tracing.inputs import Signature, leaves_by_name
 from partitioner.tracing.layers import unwrap
 from partitioner.tracing.losses import pass_on
@@ -84,6 +85,8 @@ class _Search:
             other = self._try(replace(attempt, reading=reading))
             if other and not other[1].recording.stays_whole_because:
                 attempt, outcome = other
+        if outcome.may_read_a_clock:
+            attempt, outcome = self._steady(attempt, outcome)
         if attempt.state and (reason := outcome.recording.stays_whole_because):
             return self.whole(attempt, reason)
         return attempt, outcome
@@ -92,6 +95,22 @@ class _Search:
         """The model as one step, which keeps its state itself."""
         attempt = replace(attempt, state={}, state_values={}, whole_because=reason)
         return attempt, self._run(attempt)
+
+    def _steady(self, attempt: Attempt, outcome: Outcome) -> tuple[Attempt, Outcome]:
+        """Keep modules whole, from the inside outwards, until two runs record the same."""
+        while "" not in attempt.unsteady and not outcome.recording.stays_whole_because:
+            labels = modules_that_differ(outcome.recording, self._run(attempt).recording)
+            if not labels:
+                break
+            unsteady = set(attempt.unsteady)
+            for label in labels:
+                # It is whole already, so its caller must have handed it the value.
+                while label in attempt.unsteady:
+                    label = label.rpartition(".")[0]
+                unsteady.add(label)
+            attempt = replace(attempt, unsteady=frozenset(unsteady))
+            attempt, outcome = self._learn(attempt, self._run(attempt))
+        return attempt, outcome
 
     def _run(self, attempt: Attempt) -> Outcome:
         outcome = run_once(self._subject, attempt)

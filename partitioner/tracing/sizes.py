@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from partitioner.tracing.statements import is_making_a_message
 from partitioner.tracing.templates import Hole, OtherPath, Scope, fill, holes
 
 ARITHMETIC = (
@@ -63,11 +64,15 @@ class Formula(Hole):
 
 @dataclass(frozen=True)
 class Check:
-    """The recorded path is the model's own only while `formula` gives `expected`."""
+    """The recorded path is the model's own only while `formula` gives `expected`.
+
+    It is `by_data` if two inputs of one shape can give different answers.
+    """
 
     formula: Hole
     expected: Any
     place: str
+    by_data: bool
 
     def verify(self, scope: Scope) -> None:
         """Raise if this call's shapes would have sent the model another way."""
@@ -146,8 +151,10 @@ class Traced:
         return format(self._shown(), specification)
 
     def _shown(self) -> Any:
-        """Sizes are put in messages all the time. Text made of any other number may be kept."""
-        return self.release() if numbers_in(self.formula) else self.value
+        """A size in a message decides nothing. Any other text may, as the key of a cache does."""
+        if not numbers_in(self.formula) and is_making_a_message():
+            return self.value
+        return self.release()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self.value), (self.release(),)

@@ -7,9 +7,19 @@ from torch import nn
 
 
 class Twin:
-    """Passes the model's modes, and buffers that `.to()` replaced, on to a half's own modules."""
+    """Passes the model's modes, and buffers that `.to()` replaced, on to a half's own modules.
 
-    def __init__(self, half: nn.Module | None = None, model: nn.Module | None = None) -> None:
+    If the model `is_copied_along` with the half, the copy goes on taking the buffers of its own.
+    """
+
+    def __init__(
+        self,
+        half: nn.Module | None = None,
+        model: nn.Module | None = None,
+        *,
+        is_copied_along: bool = False,
+    ) -> None:
+        self.is_copied_along = is_copied_along
         self._pairs: list[tuple[str, Any]] = []
         self._buffers: list[tuple[str, str, Any, Any]] = []
         if half is None or model is None:
@@ -30,7 +40,17 @@ class Twin:
         self.settle()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Twin, ()
+        if not self.is_copied_along:
+            return Twin, ()
+        buffers = [(path, name, module(), known()) for path, name, module, known in self._buffers]
+        return Twin, (), {"buffers": buffers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.is_copied_along = True
+        self._buffers = [
+            (path, name, _weakly(module), _weakly(known))
+            for path, name, module, known in state["buffers"]
+        ]
 
     def impose(self, half: nn.Module) -> None:
         """The other way round: give the model the half's modes and buffers, to trace it."""
@@ -60,11 +80,14 @@ class Twin:
                 continue
             if (now := original._buffers.get(name)) is None or now is not known():
                 half.get_submodule(path)._buffers[name] = now
-                known = (lambda: None) if now is None else weakref.ref(now)
-                self._buffers[k] = (path, name, reference, known)
+                self._buffers[k] = (path, name, reference, _weakly(now))
 
     def _read_modes(self) -> list[bool | None]:
         return [getattr(reference(), "training", None) for reference in self._telltales]
+
+
+def _weakly(value: Any) -> Any:
+    return (lambda: None) if value is None else weakref.ref(value)
 
 
 class ExtraState:
