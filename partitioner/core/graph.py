@@ -58,7 +58,8 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     module that it is or that it ran in. A parameter's bytes count at its first user only, so
     `has_parameters` says whether the node uses any; `parameter_bytes` is None when unknown.
     `mixes` is true if all that the node makes is a weighted mix of what it reads, so that no result
-    still holds an input. It is None where that was not traced, and then `kind` has to tell.
+    still holds an input. It is None where that was not traced, and then `kind` has to tell. A node
+    `magnifies` if it divides by what it reads, or has an operation such as `log` inside it.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
     parameter_bytes: Count | None = None
     has_parameters: bool = False
     mixes: bool | None = None
+    magnifies: bool = False
 
 
 class Tie(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -90,6 +90,15 @@ PRESETS = {
 }
 
 
+def as_link(link: Link | str) -> Link:
+    """`link`, or the preset that it names."""
+    if isinstance(link, str):
+        return Link.preset(link)
+    if not isinstance(link, Link):
+        raise PartitionerError(f"{link!r} is not a link. Use pt.Link(uplink='20Mbps') or '4g'.")
+    return link
+
+
 class RateTrace(msgspec.Struct, frozen=True):
     """One direction's rate over time: `rates_bps[k]` lasts for `durations_s[k]`, and may be 0."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from partitioner.core.errors import PartitionerError, suggest
-from partitioner.core.link import Link
+from partitioner.core.link import Link, as_link
 from partitioner.core.precision import Precision, parse_precision
 from partitioner.core.units import parse_bytes, parse_quantity, parse_seconds
 
@@ -68,7 +68,7 @@ def parse_options(
     private: str | Iterable[str] = (),
     input_size: str | float | Mapping[str, str | float] | None = None,
     precision: str = "fp32",
-    edge_link: Link | None = None,
+    edge_link: Link | str | None = None,
     samples: int | None = None,
     batch_size: int | None = None,
     time_limit: str | float = 60.0,
@@ -90,7 +90,7 @@ def parse_options(
         private=(private,) if isinstance(private, str) else tuple(private),
         input_bytes=tuple(parse_sizes(input_size).items()),
         precision=parse_precision(precision),
-        edge_link=edge_link,
+        edge_link=None if edge_link is None else as_link(edge_link),
         epoch_samples=samples,
         batch_size=batch_size,
         time_limit_s=parse_seconds(time_limit),

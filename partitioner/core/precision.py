@@ -20,6 +20,7 @@ from partitioner.core.privacy import (
     is_kind,
     kind_activates,
     kind_mixes,
+    plain_kind,
 )
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -115,6 +116,11 @@ def wire_bytes(tensor: Tensor, precision: Precision) -> int:
         return tensor.size_bytes
     count = tensor.size_bytes // _FLOAT_BYTES[dtype]
     return _narrowed_bytes(count, tensor.shape, dtype, precision) or tensor.size_bytes
+
+
+def kind_magnifies(kind: str) -> bool:
+    """Whether an operation of this kind can turn a small change into a large one."""
+    return bool(_MAGNIFYING.fullmatch(plain_kind(kind)))
 
 
 def exact_tensors(graph: Graph) -> set[int]:
@@ -248,9 +254,9 @@ def _magnified(graph: Graph) -> set[int]:
         read = _floating(graph, node.inputs)
         in_front_end = learned.isdisjoint(node.inputs)
         may_magnify = in_front_end and _is_opaque(node) and node.name != LOSS
-        if is_kind(node, _MAGNIFYING) or _makes_integers(graph, made) or may_magnify:
+        if kind_magnifies(node.kind) or _makes_integers(graph, made) or may_magnify:
             magnified.update(read)
-        elif is_kind(node, _STEEP_NEAR_ZERO):
+        elif is_kind(node, _STEEP_NEAR_ZERO) or node.magnifies:
             divisors.update(read)
         elif is_kind(node, _DIVIDING):
             divisors.update(_floating(graph, node.inputs[1:]))

@@ -200,6 +200,15 @@ def private_nodes(graph: Graph, name: str) -> list[int]:
 
 def nodes_reached(graph: Graph, name: str) -> set[int]:
     """The nodes that see the input `name` unmixed, in its own call or by way of state."""
+    return _follow(graph, name)[0]
+
+
+def tensors_holding(graph: Graph, name: str) -> set[int]:
+    """The tensors from which the input `name` can be read back."""
+    return _follow(graph, name)[1]
+
+
+def _follow(graph: Graph, name: str) -> tuple[set[int], set[int]]:
     private = set(_private_inputs(graph, name))
     sharing = [state.nodes for state in graph.states]
     sharing += [tie.nodes for tie in graph.ties if tie.reason.endswith(_CHANGING_BUFFER)]
@@ -223,7 +232,7 @@ def nodes_reached(graph: Graph, name: str) -> set[int]:
             if not reached.isdisjoint(nodes):
                 reached.update(nodes)
         if len(private) + len(lookups) + len(reached) == count:
-            return reached
+            return reached, private
 
 
 def _makes_lookup(graph: Graph, index: int, private: set[int], lookups: set[int]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from partitioner.core.errors import PartitionerError
-from partitioner.core.link import Link, Radio, RateTrace
+from partitioner.core.link import Link, Radio, RateTrace, as_link
 from partitioner.core.options import parse_options
 from partitioner.core.plan import Plan, Plans, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import Profile
@@ -35,15 +35,6 @@ def pose_trace(
     """The problem that these profiles and options make along a trace."""
     link = _shape_of_link(downlink_ratio, rtt, radio)
     return TraceProblem(pose(device, server, **options), link, uplink, downlink)
-
-
-def as_link(link: Link | str) -> Link:
-    """`link`, or the preset that it names."""
-    if isinstance(link, str):
-        return Link.preset(link)
-    if not isinstance(link, Link):
-        raise PartitionerError(f"{link!r} is not a link. Use pt.Link(uplink='20Mbps') or '4g'.")
-    return link
 
 
 def plan(

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, read_document
 from partitioner.core.library import load_profiles
-from partitioner.core.link import Link
+from partitioner.core.link import Link, as_link
 from partitioner.core.options import parse_options
 from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
 from partitioner.core.verification import Verification
-from partitioner.planning.api import as_link
 from partitioner.planning.epochs import may_have_batch
 from partitioner.reporting.document import RECIPE, Report
 from partitioner.reporting.recipe import Case, Recipe

@@ -30,6 +30,7 @@ class ModelWatch:
             for name in ("_modules", "_parameters")
             if not is_scripted(module)
         )
+        self._classes = [(name, m, type(m)) for name, m in self._model.named_modules()]
         self._trainable = [(p, p.requires_grad) for p in self._model.parameters()]
         # Each module's attributes, and the modes in them that have been traced.
         self._attributes: list[dict[str, Any]] = []
@@ -132,6 +133,9 @@ class ModelWatch:
     def _check_tensors(self) -> None:
         if changes := self._structure.changes():
             refuse_change(changes[0].describe())
+        for name, module, kind in self._classes:
+            if type(module) is not kind:
+                refuse_change(f"{name or 'the model'} is no longer a {kind.__name__}")
         for tensor, known in self._versions:
             if _stamp(tensor) != known:
                 refuse_change(f"{self._tail[tensor]} was written to")

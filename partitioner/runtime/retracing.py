@@ -20,7 +20,7 @@ from partitioner.runtime.protocol import Entry, Trace
 from partitioner.runtime.residence import read_entry, read_from_client
 from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.runtime.values import Tree, Unsendable, Writer
-from partitioner.tracing.inputs import Signature, leaves_by_name
+from partitioner.tracing.inputs import Signature, device_for, leaves_by_name
 from partitioner.tracing.looks import Change, Look
 from partitioner.tracing.places import ARGUMENTS, MISSING, Outside, Place, Roots
 from partitioner.tracing.router import Detour
@@ -165,4 +165,6 @@ class _StandIns:
         else:
             # Not all zero, which many formulas divide by. As an index, only zero is always safe.
             made = torch.full(shape, 0.5 if dtype.is_floating_point else 0, dtype=dtype)
-        return (made if name else made.to(self._device)).requires_grad_(needs_gradient)
+        return (made if name else made.to(device_for(made, self._device))).requires_grad_(
+            needs_gradient
+        )

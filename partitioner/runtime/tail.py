@@ -35,6 +35,7 @@ from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.retracing import describe_call
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.cutting import Cut, Homes, no_such_cut, same_cut
+from partitioner.tracing.inputs import device_for
 from partitioner.tracing.layers import Names, unwrap
 from partitioner.tracing.looks import Change, Watch
 from partitioner.tracing.router import MOST_LATER_ROUTES, Detour
@@ -146,7 +147,8 @@ class RemoteTail:
         ):
             stages = None
         if stages is None and not (trains and mode == "inference"):
-            raise no_such_cut(traced.program.graph, "Serve and connect again")
+            remedy = "Serve and connect again"
+            raise no_such_cut(traced.program.graph, remedy, first.program.graph, first.stages)
         return Division(traced, stages or all_on_the_device(traced), number)
 
     def _homes(self, division: Division) -> Homes:
@@ -253,7 +255,8 @@ class RemoteTail:
 
     def _fetch_state(self, numbers: list[int]) -> Named:
         parts = self.parts(Fetch(self.key, numbers=numbers), _at_once)
-        return {name: t.to(self._traced.device) for _, part in parts for name, t in part.items()}
+        device = self._traced.device
+        return {name: t.to(device_for(t, device)) for _, part in parts for name, t in part.items()}
 
     def _open(self) -> None:
         """Ask the server for a place, start its state from the model's, and compare the two."""

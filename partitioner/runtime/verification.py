@@ -7,11 +7,11 @@ from typing import Any
 from partitioner.core.comparing import difference
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
-from partitioner.core.link import Link
+from partitioner.core.link import Link, as_link
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Machine, Profile
 from partitioner.core.verification import Verification
-from partitioner.planning.api import as_link, pose
+from partitioner.planning.api import pose
 from partitioner.planning.problem import Problem
 from partitioner.profiling.machine import choose_device, describe_machine, set_threads
 from partitioner.profiling.progress import ProgressLine

@@ -8,7 +8,7 @@ from contextlib import suppress
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.graph import LOSS, Graph, names_labels
 from partitioner.core.plan import Plan
-from partitioner.core.privacy import private_nodes
+from partitioner.core.privacy import private_nodes, tensors_holding
 from partitioner.tracing.program import Program
 
 Cut = str | Sequence[str] | Plan
@@ -124,10 +124,12 @@ def private_results(program: Program, stages: list[list[int]], at: Cut) -> list[
     held: set[int] = set()
     for name in at.options.private if isinstance(at, Plan) else ():
         with suppress(PartitionerError):
-            held.update(private_nodes(graph, name) if not names_labels(name) else ())
-    unmixed = {None, *(n for n in held.intersection(stages[0]) if not graph.nodes[n].mixes)}
+            held.update(tensors_holding(graph, name) if not names_labels(name) else ())
+    in_the_head = {None, *stages[0]}
     ends = {*program.output_slots, *program.stored_slots}
-    results = (t for t in sorted(program.results) if held and graph.tensors[t].producer in unmixed)
+    results = (
+        t for t in sorted(program.results & held) if graph.tensors[t].producer in in_the_head
+    )
     return [program.slots[tensor] for tensor in results if program.slots[tensor] in ends]
 
 

@@ -12,6 +12,7 @@ from partitioner.tracing.bytecode import inspects_result, is_looping
 from partitioner.tracing.capture import Args, Capture, Kwargs
 from partitioner.tracing.journal import Arguments, Journal
 from partitioner.tracing.layers import operation_name
+from partitioner.tracing.magnifying import divides_by_its_input
 from partitioner.tracing.mixing import operation_mixes
 from partitioner.tracing.origins import source_line
 from partitioner.tracing.sizes import (
@@ -115,6 +116,7 @@ class Operations:
         step = self._capture.step(name, target, arguments)
         step.writes = writes
         step.mixes = operation_mixes(journal, name, arguments, args)
+        step.magnifies = divides_by_its_input(journal, name, function, args)
         step.may_alias = name in _MAY_ALIAS and not arguments.tensors[0][0].is_contiguous()
         masked = name == "getitem" and any(
             t.dtype == torch.bool for t, _, _ in arguments.tensors[1:]

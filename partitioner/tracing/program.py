@@ -239,6 +239,7 @@ class Program:
                     sum(p.numel() * p.element_size() for p in parameters if id(p) not in counted),
                     bool(parameters),
                     last.mixes and not last.checkpoint,
+                    any(step.magnifies for step in unit.steps),
                 )
             )
             counted.update(map(id, parameters))

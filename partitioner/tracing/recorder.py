@@ -15,6 +15,7 @@ from partitioner.tracing.bytecode import digests, mentions
 from partitioner.tracing.capture import Args, Capture, Kwargs
 from partitioner.tracing.journal import Arguments, Call, Journal
 from partitioner.tracing.looks import Look
+from partitioner.tracing.magnifying import call_magnifies
 from partitioner.tracing.mixing import call_mixes, layer_mixes
 from partitioner.tracing.operations import Operations, Reading
 from partitioner.tracing.places import same
@@ -99,6 +100,7 @@ class Recorder:
                     if layers.is_layer(module) and not layers.is_altered(module)
                     else call_mixes(journal, call, arguments, result)
                 )
+                magnifies = call_magnifies(journal, call, arguments)
                 reads, writes = journal.fold(call, arguments)
                 name = journal.names.for_module(label or "model")
                 step = self.capture.step(type(module).__name__, Submodule(path), arguments, name)
@@ -107,6 +109,7 @@ class Recorder:
                 step.modes = modes
                 step.is_layer = not watched
                 step.mixes = mixes
+                step.magnifies = magnifies
                 if watched:
                     if module not in self._packed:
                         self._packed[module] = list(layers.packed_weights(module).values())

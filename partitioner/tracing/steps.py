@@ -85,8 +85,10 @@ class Step:
     constants: dict[int, Any] = field(default_factory=dict)
     # For a step that reads a value into Python: the line, and the value.
     answer: tuple[str, Any] | None = None
-    # As `Node.mixes`, and the weights of quantized layers.
+    # As in a `Node`.
     mixes: bool = False
+    magnifies: bool = False
+    # The weights of quantized layers.
     packed: list[torch.Tensor] = field(default_factory=list)
     # A digest of each function of the user's that a whole call could run, by name, and the
     # names and texts in those functions.

@@ -1,5 +1,6 @@
 """The timing logic, on a clock that moves only when a layer says so."""
 
+import functools
 import threading
 
 import numpy as np
@@ -107,8 +108,9 @@ def measure(machine, *costs, **options):
 
 
 def sequence(*first_s, then):
-    values = iter(first_s)
-    return lambda: next(values, None) or then()
+    """The fake machine's durations. A model's own `next` would be refused."""
+    take = functools.partial(next, iter(first_s), None)
+    return lambda: take() or then()
 
 
 def test_the_cost_of_timing_is_taken_out_where_a_queue_hides_it_from_some_nodes(monkeypatch):
@@ -218,7 +220,9 @@ def test_sampling_ends_on_a_small_spread_or_on_its_budget(machine):
 
 def test_throttling_shows_as_drift(machine):
     heat = iter(np.linspace(1, 20, 500))
-    profile = measure(machine, (lambda: next(heat),), (0.01,), mode="inference", repeats=12)
+    profile = measure(
+        machine, (functools.partial(next, heat),), (0.01,), mode="inference", repeats=12
+    )
     assert profile.quality.drift > 0.2
     assert any("slowed down" in line for line in findings(profile))
 

@@ -223,6 +223,33 @@ def test_only_what_an_operation_would_magnify_is_exact(between, exact):
     assert exact_names(model, torch.randn(2, 3, 4, 64)) == {"x", *exact}
 
 
+class GainInDecibels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(64))
+
+    def forward(self, x):
+        return self.gain * x.log()
+
+
+@pytest.mark.parametrize(
+    ("between", "is_exact"),
+    [
+        (lambda self, h: 1 / h, True),
+        (lambda self, h: self.gain.gain / h, True),
+        (lambda self, h: self.gain(h), True),
+        (lambda self, h: h / 2, False),
+        (lambda self, h: h / self.gain.gain, False),
+    ],
+)
+def test_a_reciprocal_and_a_log_inside_a_layer_are_seen(between, is_exact):
+    def forward(self, x):
+        return self.b(between(self, self.a(x).exp()))
+
+    model = with_forward(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 64), gain=GainInDecibels())
+    assert ("exp" in exact_names(model, torch.randn(2, 3, 4, 64))) == is_exact
+
+
 def test_a_result_is_exact_before_its_views_and_concatenations():
     def forward(self, x):
         boxes, scores = self.conv(x).permute(0, 2, 3, 1).sigmoid().split(4, -1)
