@@ -66,7 +66,8 @@ def plan(
 
     if output:
         check_replaceable(output, Plan)
-    profiles, options = planning.profiles(device, server), planning.keywords()
+    profiles = planning.profiles(device, server)
+    options = planning.keywords()
     extra: dict[str, Any] = {}
     if at and (holds or runners_up):
         raise PartitionerError("--range and --runners-up are about the best cut. Leave out --at.")
@@ -83,13 +84,15 @@ def plan(
             *profiles, *traces, rtt=link.rtt or 0, radio=parse_radio(link.radio), **options
         )
         along = changing.best()
-        result, lines = along.fixed, summaries.trace_lines(along)
+        result = along.fixed
+        lines = summaries.trace_lines(along)
         extra["trace"] = {key: getattr(along, key) for key in along.__struct_fields__[1:]}
     else:
         result = api.plan(*profiles, link.one(), at=at or None, **options)
         lines = summaries.plan_lines(result)
 
-    question, tables = (*profiles, result.link), []
+    question = (*profiles, result.link)
+    tables = []
     if holds:
         low_bps, high_bps = api.holding_range(*question, **options)
         extra["range"] = {

@@ -44,7 +44,8 @@ def report(
 
     Example: partitioner report pi.json gpu.json --link 4g --link wifi -o evaluation
     """
-    links, options = link.links(), replace(planning, edge=None).keywords()
+    links = link.links()
+    options = replace(planning, edge=None).keywords()
     sides: dict[str, Any] = {
         side: load_profiles(name, getattr(planning, f"{side}_scale"))
         for side, name in (("device", device), ("server", server), ("edge", planning.edge))

@@ -135,7 +135,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         for state in self.states:
             nodes += state.nodes
             tensors += state.reads + state.writes
-        last_node, last_tensor = max(nodes, default=0), max(tensors, default=-1)
+        last_node = max(nodes, default=0)
+        last_tensor = max(tensors, default=-1)
         if last_node >= len(self.nodes) or last_tensor >= len(self.tensors):
             raise PartitionerError("The graph refers to a node or a tensor that it lacks.")
         for index, earlier in enumerate(self.predecessors):
@@ -229,7 +230,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
 
     def explain(self, tie: Tie) -> str:
         """Such as `conv and conv#2 share the parameter conv.weight`."""
-        first, last = self.nodes[min(tie.nodes)], self.nodes[max(tie.nodes)]
+        first = self.nodes[min(tie.nodes)]
+        last = self.nodes[max(tie.nodes)]
         return f"{first.name} and {last.name} {tie.reason}"
 
     def crossing(self, head: Collection[int]) -> list[int]:
@@ -262,7 +264,8 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
 
     def _grow(self, head: set[int], nodes: Iterable[int]) -> set[int]:
         """Add `nodes` and all that they bring to `head`, and return what was new."""
-        added, pending = set(), list(nodes)
+        added = set()
+        pending = list(nodes)
         while pending:
             if (node := pending.pop()) not in head:
                 head.add(node)

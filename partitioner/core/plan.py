@@ -138,7 +138,8 @@ class Sweep(msgspec.Struct, Tabular, frozen=True):
     regions: tuple[Region, ...]
 
     def __repr__(self) -> str:
-        low, high = format_rate(self.regions[0].from_bps), format_rate(self.regions[-1].to_bps)
+        low = format_rate(self.regions[0].from_bps)
+        high = format_rate(self.regions[-1].to_bps)
         return f"<Sweep of {self.regions[0].plan.model}, {low} to {high}>"
 
     def at(self, uplink_bps: float) -> Region:

@@ -154,7 +154,8 @@ def _is_summary(labels: Tensor, source: Tensor, *, classifies: bool) -> bool:
     is_batched = bool(labels.shape) and labels.shape[0] in source.shape[:2]
     sample_count = max(labels.shape[0], 1) if is_batched else 1
     sample_shape = labels.shape[1:] if is_batched else labels.shape
-    count, source_count = math.prod(sample_shape), math.prod(source.shape) // sample_count
+    count = math.prod(sample_shape)
+    source_count = math.prod(source.shape) // sample_count
     are_indices = labels.dtype in _INDEX_DTYPES
     are_alike = are_indices == (source.dtype in _INDEX_DTYPES)
 

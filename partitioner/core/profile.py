@@ -15,7 +15,8 @@ from partitioner.core.tabular import Row, Tabular
 
 Mode = Literal["training", "inference"]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
-_NOISY_SPREAD, _LARGE_SUM_ERROR = 0.15, 0.1
+_NOISY_SPREAD = 0.15
+_LARGE_SUM_ERROR = 0.1
 # A machine whose speed changes by more than this fraction is pointed out.
 LARGE_DRIFT = 0.1
 

@@ -58,7 +58,8 @@ def parse_quantity(given: str | float, what: str, units: Mapping[str, float], li
         match = _QUANTITY.fullmatch(given)
         if not match:
             raise PartitionerError(f"Cannot read the {what} {given!r}. Write it like {like}.")
-        value, unit = float(match[1]), match[2].lower()
+        value = float(match[1])
+        unit = match[2].lower()
         if unit not in units and (unit or value):
             problem = "an unknown unit" if unit else "no unit"
             raise PartitionerError(f"The {what} {given!r} has {problem}. Write it like {like}.")

@@ -38,7 +38,8 @@ def without_containers(rows: list[Row]) -> tuple[list[Row], list[str]]:
     notes = []
     # Children come first, since what a row adds to its parent depends on what it turns out to be.
     for row in sorted(rows, key=lambda row: -len(_SEPARATOR.findall(row.name))):
-        held, held_s = children[row.name], children_s[row.name]
+        held = children[row.name]
+        held_s = children_s[row.name]
         whole_s = row.forward_s + held_s
         if held and row.name in candidates:
             if _is_container(row, held, held_s):

@@ -35,7 +35,8 @@ def build_profile(layers: list[Layer], model: str, mode: Mode, notes: list[str])
     ordered = _in_order(layers)
     tensor_of = {layer.name: index for index, layer in enumerate(ordered)}
     nodes: list[Node] = []
-    tensors, timings = [], []
+    tensors = []
+    timings = []
     for layer in ordered:
         if max(layer.output_bytes, layer.parameter_bytes or 0) > _MAX_SIZE_BYTES:
             raise PartitionerError(f"{layer.where}: a size of over 1,000 TB. Check its unit.")
@@ -79,7 +80,8 @@ def _in_order(layers: list[Layer]) -> list[Layer]:
                 )
             consumers[position[name]].append(index)
     waiting = [len(layer.inputs or ()) for layer in layers]
-    ready, ordered = [index for index, count in enumerate(waiting) if not count], []
+    ready = [index for index, count in enumerate(waiting) if not count]
+    ordered = []
     while ready:
         ordered.append(layers[index := heapq.heappop(ready)])
         for consumer in consumers[index]:
@@ -87,7 +89,8 @@ def _in_order(layers: list[Layer]) -> list[Layer]:
             if not waiting[consumer]:
                 heapq.heappush(ready, consumer)
     if len(ordered) < len(layers):
-        index, seen = next(i for i, count in enumerate(waiting) if count), set()
+        index = next(i for i, count in enumerate(waiting) if count)
+        seen = set()
         while index not in seen:
             seen.add(index)
             index = next(position[n] for n in layers[index].inputs or () if waiting[position[n]])

@@ -158,7 +158,10 @@ def _split_off_sums(rows: list[Row], candidates: set[str]) -> tuple[list[Row], l
     totals: list[Row] = []
     # A total covers the rows above it, with or without the input, or those since the last total.
     # One that stands first covers the rows below it.
-    above, after_input, section, below = _Sums(), _Sums(), _Sums(), _Sums()
+    above = _Sums()
+    after_input = _Sums()
+    section = _Sums()
+    below = _Sums()
     for row in rows[1:]:
         below.add(row)
     for row in rows:

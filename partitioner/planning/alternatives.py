@@ -15,8 +15,10 @@ _MEDIAN_FACTOR = 1.2533
 
 def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
     """The `count` best cuts other than `plan`, and whether each ties with it within the noise."""
-    link, chosen = plan.link, problem.placement_of(plan)
-    excluded, found = {chosen.tobytes()}, []
+    link = plan.link
+    chosen = problem.placement_of(plan)
+    excluded = {chosen.tobytes()}
+    found = []
     for _ in range(count):
         solution = problem.search.best(problem.search.question(link, excluded))
         if solution is None:
@@ -45,7 +47,8 @@ def ties(problem: Problem, plan: Plan, other: Plan) -> bool | None:
 def _sampled_values(problem: Problem, plan: Plan) -> Floats:
     """The objective with each machine's times taken from one of its sampled steps in turn."""
     placement = problem.placement_of(plan)
-    cost, sampled = problem.cost, {}
+    cost = problem.cost
+    sampled = {}
     for position, timings in enumerate(cost.timings):
         count = max(len(timing.forward_samples_s) for timing in timings if timing)
         if count:
@@ -68,8 +71,10 @@ def pareto_front(problem: Problem, link: Link, resolution: float = 0.0) -> Plans
     With a `resolution`, cuts closer in latency than that fraction of the whole span are skipped.
     """
     problem = problem.varied(objective="latency", clients=1)
-    seconds, joules = problem.cost.seconds(link), problem.cost.joules(link)
-    fastest, limits = problem.solve(link), problem.search.question(link).limits
+    seconds = problem.cost.seconds(link)
+    joules = problem.cost.joules(link)
+    fastest = problem.solve(link)
+    limits = problem.search.question(link).limits
     front: list[Plan] = []
     limit_s = np.inf
     while True:

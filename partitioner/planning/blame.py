@@ -33,10 +33,8 @@ def why_infeasible(rules: Constraints, link: Link) -> str:
         if flag == "--deadline":
             mend = f"the nearest deadline that works is {_rounded_up(solution.value * 1e3)}ms"
         elif flag == "--memory-limit":
-            fails, works = (
-                options.memory_limit_bytes or 0,
-                changed.device_use(solution.placement).max(),
-            )
+            fails = options.memory_limit_bytes or 0
+            works = changed.device_use(solution.placement).max()
             while works - fails > max(1, works * 1e-4):
                 changed, solution = attempt(memory_limit_bytes=(middle := int(fails + works) // 2))
                 if solution:

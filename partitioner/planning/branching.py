@@ -37,8 +37,10 @@ class Branching:
         allowed: Flags,
         offer: Callable[[Placement, Question], Solution | None],
     ) -> None:
-        self.narrowing, self.offer = narrowing, offer
-        self.rules, self.cost = narrowing.rules, narrowing.cost
+        self.narrowing = narrowing
+        self.offer = offer
+        self.rules = narrowing.rules
+        self.cost = narrowing.cost
         # Round trips are the same for all placements whose farthest node is equally far.
         positions = np.arange(self.cost.hops + 1)[:, None]
         within = {reach: allowed & (positions <= reach) for reach in range(1, self.cost.hops + 1)}
@@ -65,12 +67,15 @@ class _Run:
     """One question's search. `bound` is the least that any part left unproven could cost."""
 
     def __init__(self, branching: Branching, question: Question) -> None:
-        self._branching, self._question = branching, question
-        self._rules, self._cost = branching.rules, branching.cost
+        self._branching = branching
+        self._question = question
+        self._rules = branching.rules
+        self._cost = branching.cost
         self._deadline = time.monotonic() + self._cost.options.time_limit_s
         self._started: set[int] = set()
         self.best: Solution | None = None
-        self.bound, self.finished = math.inf, True
+        self.bound = math.inf
+        self.finished = True
 
     @property
     def _to_beat(self) -> float:
@@ -104,7 +109,8 @@ class _Run:
         if bound >= self._to_beat * (1 - TOLERANCE):
             return None
         if time.monotonic() >= self._deadline:
-            self.bound, self.finished = min(self.bound, bound), False
+            self.bound = min(self.bound, bound)
+            self.finished = False
             return None
         narrowing = self._branching.narrowing
         allowed = narrowing.by_limits(allowed, limits + [(row, self._to_beat) for row in objective])
@@ -118,7 +124,8 @@ class _Run:
         return None
 
     def _starting_points(self, reach: int) -> Iterator[Placement]:
-        placement, points = self._cost.uniform(reach), self._cost.graph.cut_points
+        placement = self._cost.uniform(reach)
+        points = self._cost.graph.cut_points
         placement[self._rules.last_stage] = 0
         yield placement.copy()
         for index, point in enumerate(points):
@@ -129,7 +136,8 @@ class _Run:
     def _solve_program(self, reach: int, allowed: Flags, known_bound: float) -> None:
         from partitioner.planning.program import Program
 
-        (objective, limits, excluded), cost = self._question, self._cost
+        (objective, limits, excluded) = self._question
+        cost = self._cost
         everything = cost.crossing_cost.sum(axis=(0, 1, 2)) + cost.hop_cost.sum(axis=0)
         everything[cost.compute] = cost.node_s.sum(axis=1)
         scale = min(self._to_beat, float((objective @ everything).max())) or 1.0

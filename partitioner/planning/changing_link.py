@@ -94,7 +94,8 @@ class ChangingLink:
         Its times are linear in its start, except where a transfer begins or ends just as its rate
         changes. So the middle of each span between such starts has that span's mean.
         """
-        up, down = self.up, self.down
+        up = self.up
+        down = self.down
         down_starts_s = np.append(down.edges_s, down.ends_s(down.edges_s, -exchange.down_bits))
         up_ends_s = np.append(up.edges_s, down_starts_s - exchange.wait_s)
         bends_s = up.ends_s(up_ends_s, -exchange.up_bits) % self.duration_s

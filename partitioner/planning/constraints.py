@@ -27,7 +27,9 @@ class Constraints:
     """The rules for one cost model. `allowed[position, node]` gathers those about single nodes."""
 
     def __init__(self, cost: CostModel) -> None:
-        self.cost, self.graph, self.options = cost, cost.graph, cost.options
+        self.cost = cost
+        self.graph = cost.graph
+        self.options = cost.options
         self.names = np.array(list(self.graph.index), dtype=object)
         self.rules = {"runs a node where it was not measured": cost.measured}
         for name, machine in self.options.pins:
@@ -48,7 +50,8 @@ class Constraints:
             raise PartitionerError("A memory limit needs parameter sizes, and the table has none.")
 
     def _keep_private(self, name: str) -> None:
-        graph, training = self.graph, self.cost.training
+        graph = self.graph
+        training = self.cost.training
         if names_labels(name) and not training and not any(t.is_label for t in graph.inputs):
             raise PartitionerError("Only training has labels, and these profiles are inference.")
         kept = private_nodes(graph, name)
@@ -79,7 +82,8 @@ class Constraints:
     @cached_property
     def memory(self) -> MemoryModel | None:
         """The device's memory: as measured there or else elsewhere, or estimated from sizes."""
-        cost, graph = self.cost, self.graph
+        cost = self.cost
+        graph = self.graph
         measured = [p.memory for p in cost.profiles.values() if p.memory and p.graph.complete]
         if not measured and any(node.parameter_bytes is None for node in graph.nodes):
             return None
@@ -95,7 +99,8 @@ class Constraints:
 
     def _no_earlier_than(self, start: Flags) -> Flags:
         """The nodes that can run no earlier than some node of `start`."""
-        reached, (earlier, later) = start.copy(), self.stage_order
+        reached = start.copy()
+        (earlier, later) = self.stage_order
         pending = later[start[earlier] & ~start[later]].tolist()
         while pending:
             if not reached[node := pending.pop()]:
@@ -130,7 +135,8 @@ class Constraints:
 
     def is_cut(self, placement: Placement) -> bool:
         """Whether no node runs before its predecessors, or apart from a node tied to it."""
-        stage, (earlier, later) = self.stages(placement), self.precedence
+        stage = self.stages(placement)
+        (earlier, later) = self.precedence
         together = placement[self.tied[0]] == placement[self.tied[1]]
         return bool((stage[earlier] <= stage[later]).all() and together.all())
 

@@ -26,7 +26,8 @@ Indices = NDArray[np.intp]
 Flags = NDArray[np.bool_]
 Placement = NDArray[np.int8]
 
-UP, DOWN = 0, 1
+UP = 0
+DOWN = 1
 
 
 class CostModel:
@@ -54,7 +55,8 @@ class CostModel:
         self.results = set(self.graph.written_back)
         if not self.training:
             self.results.update(self.graph.outputs)
-        self.node_count, self.hops = len(self.graph.nodes), len(profiles) - 1
+        self.node_count = len(self.graph.nodes)
+        self.hops = len(profiles) - 1
 
         layout = np.arange(2 + 7 * self.hops)
         self.compute, self.packing = layout[: 2 * len(profiles)].reshape(2, -1)
@@ -99,7 +101,8 @@ class CostModel:
         The index `node_count` is the user, who stays on the device, makes the inputs and reads the
         results.
         """
-        graph, user = self.graph, self.node_count
+        graph = self.graph
+        user = self.node_count
         self.readers = list(graph.consumers)
         for result in self.results:
             self.readers[result] = [*self.readers[result], user]
@@ -112,7 +115,8 @@ class CostModel:
 
     def _price_crossings(self) -> None:
         """Fill `crossing_cost[hop, direction, tensor]`, a vector of quantities."""
-        tensors, precision = self.graph.tensors, self.options.precision
+        tensors = self.graph.tensors
+        precision = self.options.precision
         stored = np.array([tensor.size_bytes for tensor in tensors], dtype=float)
         narrowed = stored
         if precision != "fp32":
@@ -125,7 +129,8 @@ class CostModel:
         if self.returns:
             has_gradient[DOWN] = has_gradient[UP]
         self.gradient_bytes = np.where(has_gradient, narrowed, 0.0)
-        self.wire_bytes, converted = narrowed.copy(), narrowed < stored
+        self.wire_bytes = narrowed.copy()
+        converted = narrowed < stored
         for tensor, size_bytes in self._input_bytes.items():
             stored[tensor] = self.wire_bytes[tensor] = size_bytes
             converted[tensor] = False
@@ -133,7 +138,8 @@ class CostModel:
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
         for position, profile in enumerate(self.profiles.values()):
             if profile.wire:
-                plain, narrow = profile.wire.packing["fp32"], profile.wire.packing[precision]
+                plain = profile.wire.packing["fp32"]
+                narrow = profile.wire.packing[precision]
                 send_s[position], receive_s[position] = np.where(
                     converted, _packing_s(narrow, stored), _packing_s(plain, stored)
                 )
@@ -168,7 +174,8 @@ class CostModel:
     def crossings(self, placement: Placement) -> Flags:
         """Whether each tensor passes each hop, as `[hop, direction, tensor]`."""
         positions = np.append(placement, 0)
-        source, target = positions[self.read_from], positions[self.read_by]
+        source = positions[self.read_from]
+        target = positions[self.read_by]
         passes = np.zeros(self.crossing_cost.shape[:3], dtype=bool)
         for hop in range(self.hops):
             passes[hop, UP, self.read_tensor[(source <= hop) & (target > hop)]] = True
@@ -192,7 +199,8 @@ class CostModel:
 
     def joules(self, link: Link) -> Floats:
         """The weights of the device's energy. It idles whenever it neither computes nor talks."""
-        options, radio = self.options, link.radio
+        options = self.options
+        radio = link.radio
         if radio is None or options.idle_w is None:
             raise PartitionerError(
                 "Energy needs the device's powers and its radio's. Give --compute-power and "

@@ -26,7 +26,8 @@ class Description(NamedTuple):
 
 def describe(rules: Constraints, placement: Placement) -> Description:
     """Describe a valid placement."""
-    cost, graph = rules.cost, rules.graph
+    cost = rules.cost
+    graph = rules.graph
     stage_of = rules.stages(placement)
     machines = cost.machines + cost.machines[:1] * cost.returns
     stages = tuple(
@@ -82,7 +83,9 @@ def _ends(rules: Constraints, head: Flags) -> str:
 
 
 def _notes(rules: Constraints, leaving: Flags) -> list[str]:
-    cost, options, notes = rules.cost, rules.options, []
+    cost = rules.cost
+    options = rules.options
+    notes = []
     if raw := [rules.graph.tensors[t].name for t in rules.given_inputs if leaving[t]]:
         notes.append(f"The raw input ({', '.join(raw)}) leaves the device.")
     if leaving[rules.label_inputs].any():

@@ -12,7 +12,8 @@ from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
 
 # Past this many cuts, a minimum cut is quicker than finishing the list.
-CUTS_PER_NODE, CUTS_AT_LEAST = 6, 256
+CUTS_PER_NODE = 6
+CUTS_AT_LEAST = 256
 
 
 class CutList:
@@ -25,7 +26,8 @@ class CutList:
         self, rules: Constraints, walk: list[int], parents: list[int], closed: list[tuple[int, int]]
     ) -> None:
         cost = rules.cost
-        self._node_count, self._parents = cost.node_count, parents
+        self._node_count = cost.node_count
+        self._parents = parents
         self._placements: dict[int, Placement] = {}
         steps = np.array(walk, dtype=np.intp)
         entering = steps >= 0
@@ -36,10 +38,12 @@ class CutList:
         read = np.array([len(readers) > 0 for readers in cost.graph.consumers])
         returned = np.zeros(len(read), dtype=bool)
         returned[cost.read_tensor[cost.read_by == cost.node_count]] = True
-        up, down = cost.crossing_cost[0, UP], cost.crossing_cost[0, DOWN]
+        up = cost.crossing_cost[0, UP]
+        down = cost.crossing_cost[0, DOWN]
         gain = np.zeros((cost.node_count + 1, cost.quantity_count), dtype=np.longdouble)
         np.add.at(gain, cost.producer, up * read[:, None] - down * returned[:, None])
-        gain[:-1, cost.compute[0]], gain[:-1, cost.compute[1]] = cost.node_s[0], -cost.node_s[1]
+        gain[:-1, cost.compute[0]] = cost.node_s[0]
+        gain[:-1, cost.compute[1]] = -cost.node_s[1]
 
         # Extended precision, because the server's microseconds are what is left of its hours.
         changes = gain[nodes]
@@ -77,7 +81,8 @@ class CutList:
     def _placement(self, row: int) -> Placement:
         placement = self._placements.get(row)
         if placement is None:
-            nodes, head = [], int(self._heads[row])
+            nodes = []
+            head = int(self._heads[row])
             while head:
                 nodes.append(self._added[head])
                 head = self._parents[head]

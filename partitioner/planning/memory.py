@@ -11,7 +11,8 @@ from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices
 # The nodes that a head has gained, and the tensors that then cross.
 Cut = tuple[Sequence[int], Sequence[int]]
 # The two parts of a tensor that crosses.
-_VALUE, _GRADIENT = 0, 1
+_VALUE = 0
+_GRADIENT = 1
 
 
 class MemoryModel:
@@ -84,7 +85,8 @@ class MemoryModel:
 
     def peaks_bytes(self, cuts: Iterable[Cut], *, of_tail: bool = False) -> Iterator[int]:
         """The peak of each head in turn, or of its tail, for heads that only grow."""
-        node_count, sign = len(self.graph.nodes), -1 if of_tail else 1
+        node_count = len(self.graph.nodes)
+        sign = -1 if of_tail else 1
         blocks_of: list[list[int]] = [[] for _ in range(node_count)]
         for block, nodes in enumerate(self.holders):
             for node in nodes:
@@ -137,7 +139,8 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
     """
     count = len(graph.nodes)
     end = count * (3 if training else 1) - 1
-    blocks, working = [], [0] * (end + 1)
+    blocks = []
+    working = [0] * (end + 1)
     released = [end] * len(graph.tensors)
     outlasting = set(graph.written_back)
 
@@ -152,7 +155,8 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
         if training:
             allocate(Block("gradient", node.parameter_bytes or 0, backward + 1, end, (index,)))
         for tensor in graph.products[index]:
-            size_bytes, readers = graph.tensors[tensor].size_bytes, graph.consumers[tensor]
+            size_bytes = graph.tensors[tensor].size_bytes
+            readers = graph.consumers[tensor]
             holders = (index, *readers)
             if tensor not in outlasting:
                 released[tensor] = backward if training else max(readers, default=end)

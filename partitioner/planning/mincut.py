@@ -26,7 +26,8 @@ class Network:
 
     def __init__(self, rules: Constraints, allowed: Flags) -> None:
         self.cost = cost = rules.cost
-        count, hops = cost.node_count, cost.hops
+        count = cost.node_count
+        hops = cost.hops
         self._vertices = vertices = np.arange(hops * count).reshape(hops, count)
         self._source, self._sink = source, sink = hops * count, hops * count + 1
         self._size = sink + 1
@@ -41,7 +42,8 @@ class Network:
         earlier, later = rules.precedence[:, : 0 if cost.returns else None]
         self._fixed.append((vertices[:, later].ravel(), vertices[:, earlier].ravel()))
         self._successor, self._predecessor = np.full((2, count), -1)
-        self._successor[earlier], self._predecessor[later] = later, earlier
+        self._successor[earlier] = later
+        self._predecessor[later] = earlier
 
         # The arcs whose capacities vary, in the order in which `_capacities` lists them.
         arcs = [self._tensor_arcs(hop, way) for hop in range(hops) for way in (UP, DOWN)]
@@ -59,7 +61,8 @@ class Network:
         self._tails, self._heads = (part.astype(np.int32) for part in divmod(unique, self._size))
         self._row_starts = np.searchsorted(self._tails, np.arange(self._size + 1)).astype(np.int32)
         varying_count = sum(len(tails) for tails, _ in varying)
-        self._slots, self._fixed_slots = slots[:varying_count], slots[varying_count : len(tails)]
+        self._slots = slots[:varying_count]
+        self._fixed_slots = slots[varying_count : len(tails)]
         self._node_capacities: dict[bytes, Floats] = {}
 
     def _tensor_arcs(self, hop: int, way: int) -> tuple[Indices, Indices, Floats]:
@@ -68,7 +71,8 @@ class Network:
         reads = np.ones(len(cost.read_by), dtype=bool)
         if way == DOWN and not cost.returns:
             reads = cost.read_by == cost.node_count
-        read, readers = cost.read_tensor[reads], vertex[cost.read_by[reads]]
+        read = cost.read_tensor[reads]
+        readers = vertex[cost.read_by[reads]]
         tensors, first, inverse, counts = np.unique(
             read, return_index=True, return_inverse=True, return_counts=True
         )
@@ -91,9 +95,11 @@ class Network:
         """
         per_machine = weights[self.cost.compute]
         if (key := per_machine.tobytes()) not in self._node_capacities:
-            prices, parts = self.cost.node_s * per_machine[:, None], []
+            prices = self.cost.node_s * per_machine[:, None]
+            parts = []
             for extra in prices[:-1] - prices[1:]:
-                dearer, cheaper = np.maximum(extra, 0).tolist(), np.maximum(-extra, 0).tolist()
+                dearer = np.maximum(extra, 0).tolist()
+                cheaper = np.maximum(-extra, 0).tolist()
                 for node, successor in enumerate(self._successor.tolist()):
                     if successor >= 0:
                         dearer[successor] += dearer[node]

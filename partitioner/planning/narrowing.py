@@ -13,16 +13,19 @@ class Narrowing:
     """A node on the device brings its ancestors along, and one on the server its descendants."""
 
     def __init__(self, rules: Constraints) -> None:
-        self.rules, self.cost = rules, rules.cost
+        self.rules = rules
+        self.cost = rules.cost
 
     def by_memory(self) -> Flags:
         """The allowed positions, less the device for nodes whose ancestors alone do not fit."""
-        rules, allowed = self.rules, self.rules.allowed.copy()
+        rules = self.rules
+        allowed = self.rules.allowed.copy()
         limit = rules.options.memory_limit_bytes
         if limit is None or rules.memory is None or self.cost.returns:
             return allowed
         # A node that fits shows that its ancestors do, and one that does not, its descendants.
-        fit, too_large = 0, 0
+        fit = 0
+        too_large = 0
         ancestors, descendants = self._relatives
         for node in _spread(self.cost.node_count):
             if not (fit | too_large) >> node & 1:
@@ -35,7 +38,8 @@ class Narrowing:
 
     def by_limits(self, allowed: Flags, limits: list[tuple[Floats, float]]) -> Flags:
         """`allowed`, less the positions at which computing alone goes over a limit."""
-        cost, allowed = self.cost, allowed.copy()
+        cost = self.cost
+        allowed = allowed.copy()
         for weights, most in limits:
             prices = np.where(allowed, cost.node_s * weights[cost.compute, None], np.inf)
             least = prices.min(axis=0)
@@ -74,7 +78,8 @@ class Narrowing:
         pivot = max(nodes, key=settled)
         if settled(pivot) < len(nodes) / 10:
             return []
-        near, far = allowed.copy(), allowed.copy()
+        near = allowed.copy()
+        far = allowed.copy()
         near[hop + 1 :, self._flags(ancestors[pivot])] = False
         far[: hop + 1, self._flags(descendants[pivot])] = False
         return [far, near]
@@ -85,7 +90,8 @@ class Narrowing:
         undecided = sum(1 << node for node in np.flatnonzero(free).tolist())
         for node in np.flatnonzero(~free).tolist():
             if all(bits[node] & undecided for bits in self._relatives):
-                first, last = allowed.copy(), allowed.copy()
+                first = allowed.copy()
+                last = allowed.copy()
                 for part, bits in zip((first, last), self._relatives, strict=True):
                     part[1:, self._flags(bits[node])] = False
                 return [last, first]

@@ -41,7 +41,10 @@ class Problem:
             "edge": edge,
             "server": server,
         }
-        self.device, self.server, self.edge, self.options = device, server, edge, options
+        self.device = device
+        self.server = server
+        self.edge = edge
+        self.options = options
         self.cost = CostModel({m: p for m, p in tiers.items() if m != "edge" or p}, options)  # type: ignore[misc]
         self.rules = Constraints(self.cost)
         self.search = Search(self.rules)
@@ -76,7 +79,8 @@ class Problem:
 
     def at(self, names: str | Sequence[str], link: Link) -> Plan:
         """The plan that cuts after each of `names`: one, or one for each boundary of stages."""
-        cost, names = self.cost, [names] if isinstance(names, str) else list(names)
+        cost = self.cost
+        names = [names] if isinstance(names, str) else list(names)
         if not 1 <= len(names) <= cost.hops + cost.returns:
             raise PartitionerError(f"Name at most {cost.hops + cost.returns} cut(s), in order.")
         heads, notes = zip(*map(cost.graph.cut_at, names), strict=True)
@@ -103,8 +107,10 @@ class Problem:
 
         Those that need a node where it was not measured are left out. An edge gets no nodes.
         """
-        cost, plans = self.cost, {}
-        nodes, placement = np.arange(cost.node_count), cost.uniform(cost.hops)
+        cost = self.cost
+        plans = {}
+        nodes = np.arange(cost.node_count)
+        placement = cost.uniform(cost.hops)
         steps = [(n,) for n in nodes] if cost.returns else [p.added for p in cost.graph.cut_points]
         if len(steps) > MAX_CUT_POINTS * every:
             raise PartitionerError(
@@ -121,11 +127,13 @@ class Problem:
 
     def _close_u(self, placement: Placement, names: Sequence[str] = ()) -> Placement:
         """Add the smallest last stage that private labels need, and whatever ties then bring."""
-        rules, placement = self.rules, placement.copy()
+        rules = self.rules
+        placement = placement.copy()
         for position, name in reversed(list(enumerate(names))):
             placement[: self.cost.graph.position(name) + 1] = position
         placement[rules.last_stage] = 0
-        (earlier, later), tied = rules.precedence, rules.tied
+        (earlier, later) = rules.precedence
+        tied = rules.tied
         while not rules.is_cut(placement):
             np.minimum.at(placement, tied[0], placement[tied[1]])
             np.minimum.at(placement, tied[1], placement[tied[0]])
@@ -148,9 +156,11 @@ class Problem:
 
     def price(self, placement: Placement, link: Link, solution: Solution | None = None) -> Plan:
         """The plan for a valid placement, which `solution` says how it was found."""
-        cost, options = self.cost, self.options
+        cost = self.cost
+        options = self.options
         words = self._describe(placement.tobytes())
-        quantities, seconds = words.quantities, cost.seconds(link)
+        quantities = words.quantities
+        seconds = cost.seconds(link)
         times_s = quantities * seconds
         device_s, edge_s, server_s, up_s, down_s, round_trip_s, packing_s = parts = (
             self._parts @ times_s
@@ -220,7 +230,8 @@ class Problem:
     def _unsplit(self) -> tuple["Problem", list[Placement | None]]:
         """Their placements, and the problem that prices them: one call is enough, even for a U."""
         plain = self.varied(private=()) if self.cost.returns else self
-        cost, ends = plain.cost, (0, self.cost.hops)
+        cost = plain.cost
+        ends = (0, self.cost.hops)
         return plain, [cost.uniform(end) if cost.measured[end].all() else None for end in ends]
 
     @cached_property

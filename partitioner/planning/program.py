@@ -12,7 +12,8 @@ from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices, Placement
 
 # Programs with more open choices than this are solved to `COARSE_GAP`, and smaller ones exactly.
-EXACT_CHOICES, COARSE_GAP = 60, 1e-3
+EXACT_CHOICES = 60
+COARSE_GAP = 1e-3
 # HiGHS stops at an absolute gap of 1e-6, so objectives are scaled to about this.
 _OBJECTIVE_SIZE = 1e3
 
@@ -41,8 +42,11 @@ class Program:
         scale: float,
         limits: list[tuple[Floats, float]],
     ) -> None:
-        self.rules, self.cost, self._scale = rules, rules.cost, scale
-        cost, count = rules.cost, rules.cost.node_count
+        self.rules = rules
+        self.cost = rules.cost
+        self._scale = scale
+        cost = rules.cost
+        count = rules.cost.node_count
         self._upper: list[float] = []
         self._entries: list[tuple[Indices, Indices, Floats]] = []
         self._limits: list[float] = []
@@ -104,7 +108,9 @@ class Program:
         self._cover(self._at_least[:-1][forbidden], self._at_least[1:][forbidden])
 
     def _keep_order(self) -> None:
-        beyond, (earlier, later), tied = self._beyond, self.rules.precedence, self.rules.tied
+        beyond = self._beyond
+        (earlier, later) = self.rules.precedence
+        tied = self.rules.tied
         self._cover(beyond[:, tied[0]], beyond[:, tied[1]])
         self._cover(beyond[:, tied[1]], beyond[:, tied[0]])
         if not self.cost.returns:
@@ -120,7 +126,8 @@ class Program:
     def _charge_crossings(self) -> None:
         cost = self.cost
         beyond = np.column_stack([self._beyond, np.full(cost.hops, self._zero)])
-        source, target = beyond[:, cost.read_from], beyond[:, cost.read_by]
+        source = beyond[:, cost.read_from]
+        target = beyond[:, cost.read_by]
         self._cover(target, source, self._passes[:, UP, cost.read_tensor])
         back = cost.returns | (cost.read_by == cost.node_count)
         self._cover(source[:, back], target[:, back], self._passes[:, DOWN, cost.read_tensor[back]])
@@ -132,7 +139,8 @@ class Program:
 
     def limit_memory(self, moment: int) -> None:
         """Keep the device's memory within its limit at one moment of the step."""
-        memory, limit = self.rules.memory, self.rules.options.memory_limit_bytes
+        memory = self.rules.memory
+        limit = self.rules.options.memory_limit_bytes
         assert memory and limit is not None
         block_bytes, kept_bytes = memory.terms(moment)
         # A block is spared only if all of its holders are beyond the first hop.
@@ -155,7 +163,9 @@ class Program:
         rows, columns, values = map(np.concatenate, zip(*self._entries, strict=True))
         matrix = coo_matrix((values, (rows, columns)), shape=(len(self._limits), size))
         price, integral, lower = np.zeros((3, size))
-        price[self._value], integral[self._beyond], lower[self._one] = _OBJECTIVE_SIZE, 1, 1
+        price[self._value] = _OBJECTIVE_SIZE
+        integral[self._beyond] = 1
+        lower[self._one] = 1
         result = milp(
             price,
             integrality=integral,

@@ -21,7 +21,8 @@ class Search:
     """Finds the best placement under one set of rules, and keeps what serves other links too."""
 
     def __init__(self, rules: Constraints) -> None:
-        self.rules, self.cost = rules, rules.cost
+        self.rules = rules
+        self.cost = rules.cost
         self._narrowing = Narrowing(rules)
         self._judge = lru_cache(maxsize=256)(self._judge_uncached)
 

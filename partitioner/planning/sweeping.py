@@ -34,7 +34,8 @@ class _Answer(NamedTuple):
 def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep:
     """The best cut at each uplink. `link` gives the round trip, radio and downlink ratio."""
     if from_bps >= to_bps:
-        low, high = format_rate(from_bps), format_rate(to_bps)
+        low = format_rate(from_bps)
+        high = format_rate(to_bps)
         raise PartitionerError(f"A sweep must rise, and {low} is not below {high}.")
     if problem.options.deadline_s is not None:
         raise PartitionerError("A sweep takes no deadline: at low rates nothing may meet it.")
@@ -49,9 +50,11 @@ def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep
         return _Answer(solution, fixed @ quantities, per_rate @ quantities)
 
     starts = [(from_bps, answer(from_bps))]
-    low_bps, pending = from_bps, [(to_bps, answer(to_bps))]
+    low_bps = from_bps
+    pending = [(to_bps, answer(to_bps))]
     while pending:
-        (start_bps, slow), (high_bps, fast) = starts[-1], pending[-1]
+        (start_bps, slow) = starts[-1]
+        (high_bps, fast) = pending[-1]
         if slow.value(high_bps) <= fast.value(high_bps) * (1 + _EQUAL):
             low_bps = pending.pop()[0]
             continue
@@ -80,9 +83,11 @@ def _meeting_bps(slow: _Answer, fast: _Answer) -> float:
     """Where `fast`, the better cut at high rates, catches up with `slow`."""
     if len(slow.fixed) > 1:
         # A pipeline: the link of one is as slow as the machines of the other.
-        saved, extra = slow.fixed.max(), fast.per_rate.max()
+        saved = slow.fixed.max()
+        extra = fast.per_rate.max()
     else:
-        saved, extra = slow.fixed[0] - fast.fixed[0], fast.per_rate[0] - slow.per_rate[0]
+        saved = slow.fixed[0] - fast.fixed[0]
+        extra = fast.per_rate[0] - slow.per_rate[0]
     return float(extra / saved) if saved > 0 else 0.0
 
 
@@ -91,7 +96,8 @@ def holding_range(problem: Problem, plan: Plan) -> tuple[float, float]:
 
     As in a sweep, the downlink stays the same multiple of the uplink.
     """
-    link, placement = plan.link, problem.placement_of(plan)
+    link = plan.link
+    placement = problem.placement_of(plan)
     quantities = problem.quantities(placement)
 
     def holds(region: Region, uplink_bps: float) -> bool:

@@ -42,7 +42,8 @@ class TraceProblem:
         self._cost = problem.cost
         self._shape = link
         self._link = ChangingLink(uplink, downlink, link.downlink_bps / link.uplink_bps)
-        up, down = self._link.up, self._link.down
+        up = self._link.up
+        down = self._link.down
         self._mean = self._steady(up.mean_bps, down.mean_bps)
         self._peak = self._steady(up.rates_bps.max(), down.rates_bps.max())
 

@@ -31,10 +31,12 @@ class _Tracker(TorchDispatchMode, Probe):
     def __init__(self, rig: Rig, workspace: Workspace) -> None:
         TorchDispatchMode.__init__(self)
         self._workspace = workspace
-        self._rig, count = rig, len(rig.nodes)
+        self._rig = rig
+        count = len(rig.nodes)
         self._running = [*range(count), *(reversed(range(count)) if rig.training else ())]
         self._running += range(count) if rig.training else ()
-        self._moment, self._closed = -1, False
+        self._moment = -1
+        self._closed = False
         self._alive: dict[int, _Storage] = {}
         self._storages: list[_Storage] = []
         self._of_tensor: dict[int, _Storage] = {}
@@ -74,7 +76,8 @@ class _Tracker(TorchDispatchMode, Probe):
     def enter(self, moment: int) -> None:
         if moment != self._moment and not self._closed:
             self._workspace.begin(moment)
-            self._moment, self._bytes_at_start = moment, self._bytes
+            self._moment = moment
+            self._bytes_at_start = self._bytes
 
     def made(self, node: int, live: Tensors) -> None:
         program = self._rig.program
@@ -87,7 +90,8 @@ class _Tracker(TorchDispatchMode, Probe):
         for node, parameters in self._rig.parameters.items():
             for gradient in _tensors([parameter.grad for parameter in parameters]):
                 storage = self._find(gradient, "gradient", self._moment)
-                storage.kind, storage.nodes = "gradient", {node: None}
+                storage.kind = "gradient"
+                storage.nodes = {node: None}
 
     def _find(self, tensor: torch.Tensor, kind: BlockKind, first: int) -> _Storage:
         storage = tensor.untyped_storage()
@@ -107,7 +111,8 @@ class _Tracker(TorchDispatchMode, Probe):
             storage.last = self._moment
 
     def result(self) -> Memory:
-        count, end = len(self._rig.nodes), len(self._running) - 1
+        count = len(self._rig.nodes)
+        end = len(self._running) - 1
         blocks = []
         for s in self._storages:
             s.watcher = None

@@ -45,7 +45,8 @@ def _believed_change_s(summed_s: float, direct_s: Sequence[float], step_spread: 
 
 def lengths_to_time(node_s: Floats) -> list[int]:
     """How many nodes, counted from the start of `node_s`, each half to be timed has."""
-    running_s, lengths = np.cumsum(node_s), [len(node_s)]
+    running_s = np.cumsum(node_s)
+    lengths = [len(node_s)]
     while lengths[-1] > 1:
         halved = int(np.searchsorted(running_s, running_s[lengths[-1] - 1] / 2, side="right"))
         lengths.append(max(1, min(halved, lengths[-1] - 1)))
@@ -58,7 +59,8 @@ def corrected(node_s: Floats, alone_s: Mapping[int, Sequence[float]], step_sprea
     `alone_s` has the direct timings by length, and includes those of all the nodes.
     """
     running_s = np.append(0, np.cumsum(node_s))
-    lengths, targets_s = sorted(alone_s), []
+    lengths = sorted(alone_s)
+    targets_s = []
     for length in lengths:
         summed_s = running_s[length]
         targets_s.append(summed_s + _believed_change_s(summed_s, alone_s[length], step_spread))

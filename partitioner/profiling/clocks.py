@@ -19,7 +19,9 @@ class Clock:
         synchronize: Callable[[], None] | None = None,
         now_s: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.name, self._synchronize, self._now_s = name, synchronize, now_s
+        self.name = name
+        self._synchronize = synchronize
+        self._now_s = now_s
 
     def now_s(self) -> float:
         """The time once all work so far is done."""

@@ -73,7 +73,8 @@ def describe_machine(device: torch.device) -> Machine:
 
 
 def _settings() -> dict[str, bool | str]:
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
 
     def tf32(old: Any, new: Any) -> bool:
         # Asking the old way raises once the new way has been used to set it.
@@ -92,7 +93,8 @@ def _settings() -> dict[str, bool | str]:
 
 def kernel_switches() -> dict[str, Any]:
     """torch's other switches that choose kernels, which a `Machine` does not list."""
-    backends, cuda = torch.backends, torch.backends.cuda
+    backends = torch.backends
+    cuda = torch.backends.cuda
     onednn = (getattr(backends.mkldnn, part, None) for part in ("matmul", "conv", "rnn"))
     return {
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -110,7 +112,8 @@ def kernel_switches() -> dict[str, Any]:
 
 def _processor() -> str:
     # A Raspberry Pi or a Jetson names its board here, and its processor nowhere.
-    board, cpu_info = Path("/proc/device-tree/model"), Path("/proc/cpuinfo")
+    board = Path("/proc/device-tree/model")
+    cpu_info = Path("/proc/cpuinfo")
     if board.is_file():
         return board.read_text().strip("\0\n ")
     if cpu_info.is_file() and (match := re.search(r"model name\s*: (.+)", cpu_info.read_text())):

@@ -16,9 +16,11 @@ from partitioner.wire.codec import decode, encode
 
 # From a few numbers to a tensor that no longer fits the nearer caches.
 _SIZES_BYTES = (4, transport.PIECE_BYTES, 2**22)
-_RUNS, _CALLS = 3, 15
+_RUNS = 3
+_CALLS = 15
 # Long enough for threads and cores to go to sleep, as they do while the other machine works.
-_PAUSE_S, _PAUSES = 0.02, 5
+_PAUSE_S = 0.02
+_PAUSES = 5
 
 
 @functools.cache
@@ -40,7 +42,8 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
     server, port = transport.listen("127.0.0.1:0", {"Drop": lambda *_: []}, workers=2)
     try:
         with transport.dial(f"127.0.0.1:{port}") as channel:
-            drop, empty = transport.Method(channel, "Drop"), encode(None, {})
+            drop = transport.Method(channel, "Drop")
+            empty = encode(None, {})
             carry_s = median_s(_CALLS, drop, empty)
             piece_s = median_s(_CALLS, drop, [bytes(transport.PIECE_BYTES)])
             wake_s = _wake_s(functools.partial(drop, empty), device, now_s)
@@ -52,7 +55,8 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
     packing = {}
     tensors = [{"x": torch.linspace(-1, 1, size // 4, device=device)} for size in _SIZES_BYTES]
     for precision in PRECISIONS:
-        send_s, receive_s = [], []
+        send_s = []
+        receive_s = []
         for tensor in tensors:
             message = transport.gather(encode(None, tensor, precision))
             # Only one piece is copied while the link waits. The rest overlap with sending.

@@ -87,8 +87,12 @@ class _Profiler:
         schedule: Schedule,
         progress: ProgressLine,
     ) -> None:
-        self._work, self._mode, self._device = work, mode, device
-        self._until, self._schedule, self._progress = until, schedule, progress
+        self._work = work
+        self._mode = mode
+        self._device = device
+        self._until = until
+        self._schedule = schedule
+        self._progress = progress
         self._clock = clock_for(device)
         self._optimizer_name: str | None = None
 
@@ -128,7 +132,8 @@ class _Profiler:
     def _measure(
         self, program: Program, sandbox: Sandbox, count: int, schedule: Schedule
     ) -> Measurement:
-        work, nodes = self._work, range(count)
+        work = self._work
+        nodes = range(count)
         inputs = program.recording.inputs
         shapes = {slot: tuple(tensor.shape) for slot, tensor in inputs.items()}
         optimizer = None
@@ -164,7 +169,8 @@ class _Profiler:
                 _raise_unless_out_of_memory(error)
             return None
 
-        fits, fails = 0, self._wanted(program) + 1
+        fits = 0
+        fails = self._wanted(program) + 1
         while fails - fits > 1:
             middle = (fits + fails) // 2
             fits, fails = (
@@ -188,7 +194,9 @@ class _Profiler:
                 member.data = member.data.to(self._device)
 
     def _profile(self, program: Program, measured: Measurement) -> Profile:
-        work, graph, count = self._work, program.graph, len(measured.timings)
+        work = self._work
+        graph = program.graph
+        count = len(measured.timings)
         notes = []
         if count < self._wanted(program):
             notes.append(

@@ -7,7 +7,8 @@ class ProgressLine:
     """One line on a terminal, redrawn; elsewhere, if `shown`, a line for each phase."""
 
     def __init__(self, title: str, *, shown: bool | None) -> None:
-        self._title, self._phase = title, ""
+        self._title = title
+        self._phase = ""
         self._shown = sys.stderr.isatty() if shown is None else shown
 
     def __call__(self, phase: str, detail: str = "") -> None:

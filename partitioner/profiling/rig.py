@@ -42,9 +42,12 @@ class Rig:
         shapes: Shapes,
         optimizer: Optimizer | None,
     ) -> None:
-        self.program, self.nodes, self.optimizer = program, nodes, optimizer
+        self.program = program
+        self.nodes = nodes
+        self.optimizer = optimizer
         self.training = program.recording.training
-        self._runner, self._shapes = Runner(program, nodes), shapes
+        self._runner = Runner(program, nodes)
+        self._shapes = shapes
         self.inputs = {slot: inputs[slot] for slot in self._runner.inputs}
         self._gradients: dict[int, torch.Tensor] = {}
         # Each parameter belongs to the first node that uses it.
@@ -70,7 +73,8 @@ class Rig:
 
     def step(self, probe: Probe | None = None) -> None:
         """One step."""
-        count, hooked = len(self.nodes), set()
+        count = len(self.nodes)
+        hooked = set()
 
         def after_node(node: int, gives: list[int], live: Tensors) -> None:
             assert probe
@@ -157,7 +161,8 @@ class _Announced(list[dict[str, Any]]):
 
     def __init__(self, groups: list[tuple[int, dict[str, Any]]], probe: Probe) -> None:
         super().__init__(group for _, group in groups)
-        self._groups, self._probe = groups, probe
+        self._groups = groups
+        self._probe = probe
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for moment, group in self._groups:

@@ -8,15 +8,20 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # Warm-up ends once this many steps in a row fail to beat the best before them by `IMPROVEMENT`.
-PATIENCE, IMPROVEMENT, MOST_WARMUP_STEPS = 2, 0.03, 100
+PATIENCE = 2
+IMPROVEMENT = 0.03
+MOST_WARMUP_STEPS = 100
 # Sampling ends once the median step is known to about this fraction.
 TARGET_ERROR = 0.005
-FEWEST_SAMPLES, USUAL_SAMPLES, MOST_SAMPLES = 3, 10, 100
+FEWEST_SAMPLES = 3
+USUAL_SAMPLES = 10
+MOST_SAMPLES = 100
 
 
 def has_settled(steps_s: Sequence[float]) -> bool:
     """Whether step times have stopped falling."""
-    earlier_s, latest_s = steps_s[:-PATIENCE], steps_s[-PATIENCE:]
+    earlier_s = steps_s[:-PATIENCE]
+    latest_s = steps_s[-PATIENCE:]
     return bool(earlier_s) and min(latest_s) >= (1 - IMPROVEMENT) * min(earlier_s)
 
 

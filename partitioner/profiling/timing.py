@@ -19,7 +19,9 @@ from partitioner.profiling.sampling import Floats
 from partitioner.tracing.stages import Runner, Shapes, Tensors
 
 # A half is timed at least twice after one run to warm it, and more often while that is cheap.
-_FEWEST_HALF_RUNS, _MOST_HALF_RUNS, _HALF_RUNS_SHARE = 2, 9, 0.15
+_FEWEST_HALF_RUNS = 2
+_MOST_HALF_RUNS = 9
+_HALF_RUNS_SHARE = 0.15
 _SAMPLES_PER_PLAIN_STEP = 4
 # In shorter steps a GPU waits for Python, which makes them noisy. They get more runs.
 _CHEAP_S = 0.05
@@ -68,14 +70,20 @@ class Timer:
         schedule: Schedule,
         progress: ProgressLine,
     ) -> None:
-        self._whole, self._shapes, self._clock = whole, shapes, clock
-        self._schedule, self._progress = schedule, progress
-        self._count, self._device = len(whole.nodes), device
+        self._whole = whole
+        self._shapes = shapes
+        self._clock = clock
+        self._schedule = schedule
+        self._progress = progress
+        self._count = len(whole.nodes)
+        self._device = device
         self._cheap_s = _CHEAP_S if clock.runs_ahead else 0.0
 
     def measure(self) -> Measurement:
         """Take the first step, warm up and sample."""
-        whole, schedule, count = self._whole, self._schedule, self._count
+        whole = self._whole
+        schedule = self._schedule
+        count = self._count
         whole.prepare()
         self._progress("first step")
         first_s = self._probed_step()
@@ -101,7 +109,8 @@ class Timer:
             if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < self._cheap_s:
                 plain_s.append(self._plain_step(whole))
         self._progress("timing halves")
-        spread, plain_step_s = sampling.spread(steps_s), float(np.median(plain_s))
+        spread = sampling.spread(steps_s)
+        plain_step_s = float(np.median(plain_s))
         phases_s = sampling.typical(np.array(samples_s))
         phases_s = calibration.without_probes(
             phases_s, plain_s, spread, runs_ahead=self._clock.runs_ahead
@@ -188,8 +197,10 @@ class Timer:
         return runs_s
 
     def _halves(self, node_s: Floats) -> Iterator[Rig]:
-        whole, count = self._whole, self._count
-        program, inputs = whole.program, dict(whole.inputs)
+        whole = self._whole
+        count = self._count
+        program = whole.program
+        inputs = dict(whole.inputs)
         for length in calibration.lengths_to_time(node_s):
             yield Rig(program, range(length), inputs, self._shapes, whole.optimizer)
         done = 0

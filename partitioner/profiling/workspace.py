@@ -30,7 +30,8 @@ class _CudaWorkspace(Workspace):
     def begin(self, moment: int | None) -> None:
         self._note(self._moment, torch.cuda.max_memory_allocated() - self._start_bytes)
         torch.cuda.reset_peak_memory_stats()
-        self._moment, self._start_bytes = moment, torch.cuda.memory_allocated()
+        self._moment = moment
+        self._start_bytes = torch.cuda.memory_allocated()
 
 
 class _CpuWorkspace(Workspace):
@@ -50,14 +51,16 @@ class _CpuWorkspace(Workspace):
 
     def _read(self, threads: list[list[Any]]) -> None:
         for events in threads:
-            moment, rise_bytes = None, 0
+            moment = None
+            rise_bytes = 0
             for event in events:
                 if event.kind() == "memory_alloc":
                     rise_bytes += event.cpu_memory_usage()
                     self._note(moment, rise_bytes)
                 elif event.name().startswith(_MARK):
                     number = event.name().removeprefix(_MARK)
-                    moment, rise_bytes = int(number) if number else None, 0
+                    moment = int(number) if number else None
+                    rise_bytes = 0
 
 
 def workspace_for(device: torch.device) -> Workspace:

@@ -13,7 +13,8 @@ from partitioner.reporting.table import Column, Table
 
 def node_table(profile: Profile) -> Table:
     """Times and sizes for each node."""
-    rows, samples = profile.rows(), _samples_s(profile)
+    rows = profile.rows()
+    samples = _samples_s(profile)
     for row, spread_s in zip(rows, _spread_s(samples), strict=True):
         measured = row["forward_s"] is not None
         row["ratio"] = row["backward_s"] / row["forward_s"] if row["forward_s"] else None
@@ -62,9 +63,12 @@ def memory_table(profile: Profile) -> Table:
 
 def cut_table(profile: Profile, *, tails: bool = False) -> Table:
     """What the head costs, sends and needs at each cut point; with `tails`, their memory too."""
-    graph, samples = profile.graph, _samples_s(profile)
+    graph = profile.graph
+    samples = _samples_s(profile)
     rows: list[Row] = []
-    cuts, added_samples_s, head_s = [], [], 0.0
+    cuts = []
+    added_samples_s = []
+    head_s = 0.0
     for (name, added), crossed in zip(graph.cut_points, _crossings(graph), strict=True):
         timings = [timing for node in added if (timing := profile.timings[node])]
         if len(timings) < len(added):

@@ -15,7 +15,10 @@ from partitioner.reporting.escaping import one_line, shortened
 P = ParamSpec("P")
 POINTS = 8
 # Dark, light and middling, so that they differ in greyscale and for the colour-blind too.
-DARK, LIGHT, MIDDLE, PALE = "#004488", "#EECC66", "#BB5566", "#E8E8E8"
+DARK = "#004488"
+LIGHT = "#EECC66"
+MIDDLE = "#BB5566"
+PALE = "#E8E8E8"
 MACHINE_COLOURS = {"device": DARK, "edge": PALE, "server": MIDDLE}
 _FONTS = ["STIXGeneral", "DejaVu Sans"]
 _STYLE: dict[Any, Any] = {
@@ -71,7 +74,8 @@ class PaperFigure(Figure):
 
     def render_both(self) -> dict[str, bytes]:
         """The `png` and the `pdf`, laid out once."""
-        engine, picture = self.get_layout_engine(), self.render("png")
+        engine = self.get_layout_engine()
+        picture = self.render("png")
         self._layout_engine = None
         try:
             return {"png": picture, "pdf": self.render("pdf")}

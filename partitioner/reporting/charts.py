@@ -86,7 +86,8 @@ def cuts(study: Study) -> PaperFigure:
         row = [column.plans[link] for column in study.cut_columns]
         positions, plans = zip(*((k, plan) for k, plan in enumerate(row) if plan), strict=True)
         unit, factor = unit_for("seconds", [answer.best.total_s])
-        x, top = np.array(positions), np.zeros(len(plans))
+        x = np.array(positions)
+        top = np.zeros(len(plans))
         for part, (name, colour) in parts.items():
             heights = np.array([getattr(plan, part) for plan in plans]) / factor
             _bars(axes, x, heights, 0.8, colour, bottom=top, label=name)
@@ -120,10 +121,13 @@ def cuts(study: Study) -> PaperFigure:
 @styled
 def layers(study: Study, table: Table) -> PaperFigure:
     """Forward and backward time on each machine, and output sizes."""
-    cost, rows, width_in = study.problem.cost, table.data, study.recipe.width_in
+    cost = study.problem.cost
+    rows = table.data
+    width_in = study.recipe.width_in
     figure, panels = page(width_in, 1, len(cost.machines) + 1)
     phases = {"forward": DARK, "backward": LIGHT} if cost.training else {"forward": DARK}
-    x, width = np.arange(len(rows)), 0.8 / len(phases)
+    x = np.arange(len(rows))
+    width = 0.8 / len(phases)
 
     def column(key: str) -> Any:
         return np.array([row.get(key) for row in rows], dtype=float)
@@ -131,7 +135,8 @@ def layers(study: Study, table: Table) -> PaperFigure:
     for axes, (machine, profile) in zip(panels, cost.profiles.items(), strict=False):
         unit, factor = unit_for("seconds", [max(np.nan_to_num(column(f"{machine}_forward_s")))])
         for k, (phase, colour) in enumerate(phases.items()):
-            at, key = x - 0.4 + width * (k + 0.5), f"{machine}_{phase}"
+            at = x - 0.4 + width * (k + 0.5)
+            key = f"{machine}_{phase}"
             _bars(axes, at, column(f"{key}_s") / factor, width, colour, label=phase.capitalize())
             _quartiles(axes, at, column(f"{key}_q1_s") / factor, column(f"{key}_q3_s") / factor)
         origin = (
@@ -152,7 +157,8 @@ def layers(study: Study, table: Table) -> PaperFigure:
 @styled
 def bandwidth(study: Study) -> PaperFigure:
     """Latency against the uplink, with both baselines and the switch points."""
-    width_in, plans = study.recipe.width_in, study.curve
+    width_in = study.recipe.width_in
+    plans = study.curve
     figure, (axes,) = page(width_in, 2.4)
     unit, factor = unit_for("seconds", [plan.total_s for plan in plans])
     rates = np.array([plan.link.uplink_bps for plan in plans]) / 1e6
@@ -171,7 +177,8 @@ def bandwidth(study: Study) -> PaperFigure:
         if np.isfinite(values).all():
             axes.plot(rates, values, dashes, color=colour, linewidth=1.2, label=name)
             shown.append(values)
-    low, high = min(v.min() for v in shown), max(best.max(), *(v.min() for v in shown))
+    low = min(v.min() for v in shown)
+    high = max(best.max(), *(v.min() for v in shown))
     logarithmic(axes, "x", rates[0], rates[-1])
     logarithmic(axes, "y", (low or 1e-6) / 1.5, (high or 1.0) * 2.5)
     switches = [region.from_bps / 1e6 for region in study.sweep.regions[1:]]
@@ -196,7 +203,8 @@ def bandwidth(study: Study) -> PaperFigure:
 @styled
 def front(study: Study) -> PaperFigure:
     """Latency against energy, with a line for each link."""
-    width_in, plans = study.recipe.width_in, [plan for own in study.fronts for plan in own]
+    width_in = study.recipe.width_in
+    plans = [plan for own in study.fronts for plan in own]
     figure, (axes,) = page(width_in, 2.1)
     time_unit, seconds = unit_for("seconds", [plan.total_s for plan in plans])
     energy_unit, joules = unit_for("joules", [plan.energy_j or 0 for plan in plans])
@@ -225,7 +233,8 @@ def front(study: Study) -> PaperFigure:
 def speedups(rows: list[dict[str, Any]], objective: str, width_in: float) -> PaperFigure:
     """The gain over each baseline, with a line for each workload and link."""
     figure, (axes,) = page(width_in, 0.85 + 0.16 * len(rows))
-    y, values = np.arange(len(rows)), [1.0]
+    y = np.arange(len(rows))
+    values = [1.0]
     forbidden = []
     for k, ((key, name), mark) in enumerate(zip(BASELINES.items(), _MARKS, strict=False)):
         gains = np.array([row[f"over_{key}"] for row in rows], dtype=float)

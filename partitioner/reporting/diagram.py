@@ -12,7 +12,8 @@ from partitioner.core.units import format_bytes
 from partitioner.reporting.canvas import MACHINE_COLOURS, PaperFigure, label, page, styled
 from partitioner.reporting.grouping import group_nodes
 
-_MOST_ROWS, _ROW_IN = 28, 0.135
+_MOST_ROWS = 28
+_ROW_IN = 0.135
 _MARKERS = {"device": "o", "edge": "D", "server": "s"}
 
 
@@ -52,7 +53,8 @@ def diagram(rows: list[Row], plan: Plan, width_in: float) -> PaperFigure:
     figure, (axes,) = page(width_in, 0.3 + _ROW_IN * (y[-1] + 1.5))
     axes.set(xlim=(0, 1), ylim=(y[-1] + 0.7, -0.8))
     axes.set_axis_off()
-    spine, letters = 0.2, int(8.5 * width_in)
+    spine = 0.2
+    letters = int(8.5 * width_in)
     for row, own_y in zip(rows, y, strict=True):
         for source in map(int, row["reads"].split()):
             crosses = rows[source]["machine"] != row["machine"]

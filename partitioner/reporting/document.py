@@ -67,12 +67,16 @@ class Report:
 
     def _add(self, name: str, figure: PaperFigure, caption: str, rows: list[Row]) -> None:
         keys = dict.fromkeys(key for row in rows for key in row)
-        self.figures[name], self._captions[name] = figure, caption
+        self.figures[name] = figure
+        self._captions[name] = caption
         self._data[name] = [keys | row for row in rows]
 
     def _add_details(self, study: Study) -> None:
-        name, provenance, first = study.case.name, exhibits.provenance(study), study.answers[0]
-        shown, every = [], []
+        name = study.case.name
+        provenance = exhibits.provenance(study)
+        first = study.answers[0]
+        shown = []
+        every = []
         for k, answer in enumerate(study.answers):
             table = self.tables[f"cuts-{prose.slug(answer.link_name)}"] = exhibits.cuts(study, k)
             shown += [{"link": answer.link_name} | row for row in table.data]
@@ -111,7 +115,8 @@ class Report:
             self._add("front", charts.front(study), table.caption, table.rows())
 
     def _add_speedups(self) -> None:
-        table, recipe = self.tables["best"], self._recipe
+        table = self.tables["best"]
+        recipe = self._recipe
         for number, start in enumerate(range(0, len(table.data), _SPEEDUP_ROWS)):
             rows = table.data[start : start + _SPEEDUP_ROWS]
             figure = charts.speedups(rows, recipe.options.objective, recipe.width_in)
@@ -122,7 +127,8 @@ class Report:
 
     def files(self) -> dict[str, bytes]:
         """Every file of the report, by its path within the folder."""
-        recipe, rendered = self._recipe, {n: f.render_both() for n, f in self.figures.items()}
+        recipe = self._recipe
+        rendered = {n: f.render_both() for n, f in self.figures.items()}
         files = {f"figures/{n}.{kind}": both[kind] for n, both in rendered.items() for kind in both}
         pictures = {name: both["png"] for name, both in rendered.items()}
         texts = {f"data/{name}.csv": to_csv(rows) for name, rows in self._data.items()}
@@ -130,10 +136,8 @@ class Report:
             texts[f"tables/{name}.tex"] = to_latex(
                 table, f"tab:{name}", wide=recipe.width == "double"
             )
-            texts[f"tables/{name}.md"], texts[f"tables/{name}.csv"] = (
-                table.to_markdown(),
-                table.to_csv(),
-            )
+            texts[f"tables/{name}.md"] = table.to_markdown()
+            texts[f"tables/{name}.csv"] = table.to_csv()
         texts["methods.tex"] = (
             f"{{\\emergencystretch=3em\n{escaping.latex_breakable(self.methods)}\\par}}\n"
         )

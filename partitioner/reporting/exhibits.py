@@ -67,7 +67,8 @@ def cut_scope(study: Study) -> str:
 
 def layers(study: Study) -> Table:
     """Forward and backward time on each machine, for each group, with their quartiles."""
-    cost, graph = study.problem.cost, study.graph
+    cost = study.problem.cost
+    graph = study.graph
     phases = ("forward", "backward") if cost.training else ("forward",)
     rows: list[Row] = []
     for group in study.groups:
@@ -85,7 +86,8 @@ def layers(study: Study) -> Table:
                     # A time is a scaled median, so its quartiles are scaled with it.
                     low, median, high = np.percentile(samples_s, [25, 50, 75]).tolist()
                     scale = row[f"{machine}_{phase}_s"] / median if median else 1.0
-                    low_s, high_s = scale * low, scale * high
+                    low_s = scale * low
+                    high_s = scale * high
                     row |= {f"{machine}_{phase}_q1_s": low_s, f"{machine}_{phase}_q3_s": high_s}
         rows.append(row)
     short = {

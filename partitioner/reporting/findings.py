@@ -10,7 +10,8 @@ from partitioner.core.units import format_number, format_seconds
 
 # A convolution's backward does about twice its forward's work. Nodes of one kind that take far
 # more than that, and enough of the step to matter, are pointed out.
-_ODD_RATIO, _ODD_SHARE = 4.0, 0.05
+_ODD_RATIO = 4.0
+_ODD_SHARE = 0.05
 
 Timed = list[tuple[Node, Timing]]
 
@@ -75,7 +76,8 @@ def _odd_backward(timed: Timed, step_s: float) -> Iterator[str]:
 
 
 def _quality(profile: Profile) -> Iterator[str]:
-    quality, method = profile.quality, profile.method
+    quality = profile.quality
+    method = profile.method
     if not quality or not method:
         return
     yield (

@@ -26,7 +26,8 @@ def group_nodes(graph: Graph, nodes: Sequence[int], most: int) -> list[Group]:
         coarser = [Group(label, list(run)) for label, run in runs]
         if len(coarser) < most / 3:
             break
-        finer, depth = coarser, depth - 1
+        finer = coarser
+        depth = depth - 1
     size = -(-len(finer) // most)
     if size <= 1:
         return finer

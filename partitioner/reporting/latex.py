@@ -4,9 +4,11 @@ from partitioner.reporting import escaping
 from partitioner.reporting.table import Table
 
 # The narrower of the two styles' columns and pages, in ems of 8 pt.
-_COLUMN_EM, _PAGE_EM = 30.0, 63.0
+_COLUMN_EM = 30.0
+_PAGE_EM = 63.0
 # A digit takes half an em, and text a little more. The gap between columns is 8 pt.
-_LETTER_EM, _GAP_EM = 0.54, 1.0
+_LETTER_EM = 0.54
+_GAP_EM = 1.0
 _NARROWEST_TEXT_EM = 9.0
 _ROWS_IN_A_FLOAT = 32
 
@@ -42,7 +44,8 @@ def to_latex(table: Table, label: str, *, wide: bool) -> str:
         return " & ".join(parts) + (" \\tabularnewline\n" if wraps[-1] else " \\\\\n")
 
     names, units = map(list, zip(*titles, strict=True))
-    header, environment = line(names) + line(units) * any(units), "table*" if wide else "table"
+    header = line(names) + line(units) * any(units)
+    environment = "table*" if wide else "table"
     floats = []
     for start in range(0, len(body), _ROWS_IN_A_FLOAT):
         caption = f"\\caption{{{escaping.latex_breakable(table.caption)}}}\n\\label{{{label}}}"

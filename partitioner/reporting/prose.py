@@ -15,7 +15,8 @@ from partitioner.reporting.table import format_value
 
 def methods(studies: list[Study]) -> str:
     """Plain text, from the profiles' own records."""
-    recipe, cost = studies[0].recipe, studies[0].problem.cost
+    recipe = studies[0].recipe
+    cost = studies[0].problem.cost
     said = []
     for study in studies:
         inputs = ", ".join(f"{tensor.name} of {tensor.describe()}" for tensor in study.graph.inputs)

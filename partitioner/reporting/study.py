@@ -22,7 +22,8 @@ BASELINES = {
     "single_tensor": "Best single-tensor cut",
 }
 _CURVE_POINTS = 120
-_MOST_CUT_POINTS, _SAMPLED_CUT_POINTS = 2000, 300
+_MOST_CUT_POINTS = 2000
+_SAMPLED_CUT_POINTS = 300
 # A graph with too many cuts to list takes a search for each point of its front.
 _FRONT_RESOLUTION = 0.1
 
@@ -44,7 +45,8 @@ class Study:
     """Each result is computed when it is first wanted."""
 
     def __init__(self, case: Case, recipe: Recipe) -> None:
-        self.case, self.recipe = case, recipe
+        self.case = case
+        self.recipe = recipe
         self.problem = Problem.of(case.device, case.server, case.edge, recipe.options)
         self.graph = self.problem.cost.graph
         count = len(self.graph.nodes)
@@ -96,8 +98,10 @@ class Study:
     @cached_property
     def curve(self) -> list[Plan]:
         """The best plan at closely spaced uplinks, at each switch point and at the first link."""
-        link, regions = self.recipe.links[0], self.sweep.regions
-        low_bps, high_bps = regions[0].from_bps, regions[-1].to_bps
+        link = self.recipe.links[0]
+        regions = self.sweep.regions
+        low_bps = regions[0].from_bps
+        high_bps = regions[-1].to_bps
         spaced = {float(f"{rate:.3g}") for rate in np.geomspace(low_bps, high_bps, _CURVE_POINTS)}
         rates = spaced | {link.uplink_bps, high_bps, *(region.from_bps for region in regions)}
         placements = {r.from_bps: self._swept.placement_of(r.plan) for r in regions}

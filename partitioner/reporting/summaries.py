@@ -64,7 +64,8 @@ def sweep_table(sweep: Sweep) -> Table:
 def sweep_lines(sweep: Sweep) -> list[str]:
     """All that `partitioner sweep` says."""
     plans = [region.plan for region in sweep.regions]
-    link, table = plans[0].link, sweep_table(sweep)
+    link = plans[0].link
+    table = sweep_table(sweep)
     rows = [row | {"remark": _remark(plan)} for row, plan in zip(table.data, plans, strict=True)]
     shape = (
         f"downlink {link.downlink_bps / link.uplink_bps:g}× the uplink, "

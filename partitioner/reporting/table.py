@@ -92,7 +92,8 @@ class Table(Tabular):
 
     def printed(self) -> tuple[list[tuple[str, str]], list[list[str]]]:
         """Each column's title and unit, and the rows to three significant digits in those units."""
-        titles, columns = [], []
+        titles = []
+        columns = []
         for key, title, kind in self.columns:
             values = [row.get(key) for row in self.data]
             alike = [

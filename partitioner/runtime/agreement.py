@@ -22,7 +22,8 @@ from partitioner.tracing.layers import packed_weights
 from partitioner.tracing.optimizers import make_optimizer, settings_by_parameter
 
 _DECIMAL = re.compile(r"\d+\.\d+")
-_PARTS, _ROUNDING = 4, 1e-5
+_PARTS = 4
+_ROUNDING = 1e-5
 
 
 def named_state(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -81,7 +82,8 @@ def updates(choice: Any, model: nn.Module) -> Updates:
 def check_training(client: Open, server: Updates) -> None:
     """Raise if the two sides would train differently."""
     for key in server | client.updates:
-        theirs, own = client.updates.get(key), server.get(key)
+        theirs = client.updates.get(key)
+        own = server.get(key)
         if theirs is None or own is None:
             refuse(key, *("it trained" if side else "it frozen" for side in (theirs, own)))
         for name, value in own.items():

@@ -27,7 +27,9 @@ _WARMUP_STEPS = 2
 # The chosen cut is timed again beside at most two others, if they came close to it.
 _RIVALS = 2
 # Noise is a smaller part of a long step, which therefore needs fewer samples.
-_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS_FOR_A_CUT = 3, 15, 2.0
+_FEWEST_REPEATS = 3
+_MOST_REPEATS = 15
+_SECONDS_FOR_A_CUT = 2.0
 
 
 def check_hardware(side: str, profiled: Machine, present: Machine) -> None:
@@ -52,8 +54,11 @@ class Bench:
         access: dict[str, Any],
         repeats: int | None,
     ) -> None:
-        self._traced, self._server, self._repeats = traced, server, repeats
-        self._address, self._access = address, access
+        self._traced = traced
+        self._server = server
+        self._repeats = repeats
+        self._address = address
+        self._access = access
         work = traced.work
 
         def run_unsplit(example: Any) -> None:
@@ -154,6 +159,7 @@ def _copy(leaf: Any) -> Any:
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:
     if found.shape != expected.shape or not expected.numel():
         return float(found.shape != expected.shape)
-    found, expected = found.cpu().double(), expected.cpu().double()
+    found = found.cpu().double()
+    expected = expected.cpu().double()
     gaps = torch.where(found == expected, 0.0, (found - expected).abs()).nan_to_num(1.0, 1.0)
     return float(gaps.max() / (expected.nan_to_num(0.0, 0.0, 0.0).abs().max() or 1.0))

@@ -220,7 +220,8 @@ class Client:
         """Try `run` on each route that the call may take, until it gets to its end."""
         router = self._routers[mode]
         for call in router.calls(*batch, self._is_usable):
-            division, sequence = call.route, self._sequence
+            division = call.route
+            sequence = self._sequence
             assert isinstance(division, Division)
             if self._tail.has_unfetched_steps and not division.remote.nodes:
                 self._fetch()

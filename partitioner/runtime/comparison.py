@@ -28,7 +28,9 @@ Samples = dict[int, list[float]]
 _SAMPLE_SIZE = 48
 # The relative differences that rounding explains: on like machines, and on unlike ones, whose GPUs
 # may keep only 10 bits. One node may magnify the worst difference before it `_GROWTH` times.
-_LIKE, _UNLIKE, _GROWTH = 1e-3, 2e-2, 30
+_LIKE = 1e-3
+_UNLIKE = 2e-2
+_GROWTH = 30
 _HALF_PRECISION = 5e-2
 
 
@@ -105,7 +107,8 @@ def check_samples(
     judge = _Judge(like=like)
     by_chance: set[int] = set()
     for node in division.remote.nodes:
-        name, inputs = graph.nodes[node].name, graph.nodes[node].inputs
+        name = graph.nodes[node].name
+        inputs = graph.nodes[node].inputs
         if node in drew or not by_chance.isdisjoint(graph.predecessors[node]):
             by_chance.add(node)
             if name == LOSS:
@@ -114,7 +117,8 @@ def check_samples(
         # What is nearly zero next to its operands is mostly rounding.
         floor = 0.01 * max((_size(client.samples[tensor]) for tensor in inputs), default=0.0)
         for tensor in graph.products[node]:
-            own, theirs = client.samples[tensor], server.samples.get(tensor, [])
+            own = client.samples[tensor]
+            theirs = server.samples.get(tensor, [])
             if len(own) != len(theirs):
                 if not like:
                     return  # Rounding may have changed how many boxes a detector keeps.

@@ -39,7 +39,8 @@ class Division(Route):
         self.traced = traced
         self.head, self.remote, self.last = [*self.runners, Runner(program, [])][:3]
         self._flags: dict[int, tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]]] = {}
-        graph, remote = program.graph, set(self.remote.nodes)
+        graph = program.graph
+        remote = set(self.remote.nodes)
         read = (t for node in remote for t in graph.nodes[node].inputs)
         made = (t for node in sorted(remote) for t in graph.products[node])
         self.up = {
@@ -68,7 +69,8 @@ class Division(Route):
         self._describe_the_servers_state()
 
     def _describe_the_servers_state(self) -> None:
-        program, recording = self.program, self.program.recording
+        program = self.program
+        recording = self.program.recording
         self.remote_steps = [s for node in self.remote.nodes for s in program.units[node].steps]
         sources = (program.values[slot].source for s in self.remote_steps for slot in s.reads)
         # Tensors that are neither parameters nor buffers.
@@ -147,7 +149,8 @@ class Division(Route):
 
     def state(self, owner: nn.Module, *runners: Runner) -> list[torch.Tensor]:
         """The parameters and buffers of `owner` that these stages use, and the loss's own."""
-        program, tree = self.program, Scope(owner, {}, {})
+        program = self.program
+        tree = Scope(owner, {}, {})
         found: list[Any] = []
         for runner in runners:
             for member in (member.fill(tree) for member in runner.members):
@@ -172,7 +175,8 @@ class Division(Route):
 
     def leaves(self, tensors: Named, slots: Mapping[str, int]) -> Tensors:
         """What arrived, by slot, on the device that the trace had it on, ready for gradients."""
-        described, values = self.program.graph.tensors, self.program.values
+        described = self.program.graph.tensors
+        values = self.program.values
         return {
             slot: tensors[name]
             .to(values[slot].device)
@@ -185,7 +189,8 @@ class Division(Route):
 
         Which lengths fit is for the model's own layers to say, as it is in the unsplit model.
         """
-        graph, values = self.program.graph, self.program.values
+        graph = self.program.graph
+        values = self.program.values
         if tensors.keys() != self.up.keys() or len(shapes) != len(self.remote.shapes):
             expected = ", ".join(graph.tensors[int(name)].name for name in self.up)
             raise PartitionerError(f"This cut takes exactly these tensors: {expected}.")

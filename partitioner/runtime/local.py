@@ -65,7 +65,8 @@ def _started(model: str, options: Mapping[str, Any], **server: Any) -> Iterator[
 
 def _serve() -> None:
     # The model's own code may print, and this process's output is for the address alone.
-    answer, sys.stdout = sys.stdout, sys.stderr
+    answer = sys.stdout
+    sys.stdout = sys.stderr
     from partitioner.runtime.server import Server
     from partitioner.workloads.loading import workload
 

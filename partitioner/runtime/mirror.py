@@ -186,7 +186,8 @@ class Mirror:
 
     def fetch(self) -> None:
         """Replace every stand-in with the real tensor."""
-        away, fetch = dict(self._away), self._fetch()
+        away = dict(self._away)
+        fetch = self._fetch()
         if fetch is None:  # The client was dropped without being closed.
             self.give_up()
         if not away or fetch is None:

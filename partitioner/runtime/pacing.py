@@ -16,7 +16,8 @@ class PacedLink:
     """Passes connections to `address` on to the local `port`, as slowly as `link` would."""
 
     def __init__(self, port: int, link: Link) -> None:
-        self._port, self.link = port, link
+        self._port = port
+        self.link = link
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -45,7 +46,8 @@ class PacedLink:
 
     def _take(self, source: socket.socket, rate_bps: float, in_flight: Any) -> None:
         """Give each piece the time at which its last bit would arrive."""
-        free_at_s, piece_bytes = 0.0, min(2**20, max(1500, int(rate_bps / 8 * _SLICE_S)))
+        free_at_s = 0.0
+        piece_bytes = min(2**20, max(1500, int(rate_bps / 8 * _SLICE_S)))
         with suppress(OSError):
             while piece := source.recv(piece_bytes):
                 free_at_s = max(free_at_s, time.perf_counter()) + 8 * len(piece) / rate_bps

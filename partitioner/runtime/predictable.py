@@ -33,7 +33,8 @@ class Predictable(TorchFunctionMode):
     """
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        name = getattr(function, "__name__", "")
+        kwargs = dict(kwargs or {})
         if "dropout" in name and args:
             return args[0]
         if name in _WITH_DROPOUT:
@@ -50,7 +51,8 @@ class Predictable(TorchFunctionMode):
 
 def _fixed_draw(name: str, like: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
     """numpy promises the numbers of its old generator on every platform."""
-    generator, shape = np.random.RandomState(0), tuple(like.shape)
+    generator = np.random.RandomState(0)
+    shape = tuple(like.shape)
     is_normal = name.startswith(("randn", "normal"))
     drawn = generator.standard_normal(shape) if is_normal else generator.random_sample(shape)
     unit = torch.tensor(drawn, dtype=torch.float32, device=like.device)
@@ -59,7 +61,8 @@ def _fixed_draw(name: str, like: torch.Tensor, args: Any, kwargs: dict[str, Any]
         return args[position] if len(args) > position else kwargs.get(key, default)
 
     if name == "uniform_":
-        low, high = given(1, "from", 0.0), given(2, "to", 1.0)
+        low = given(1, "from", 0.0)
+        high = given(2, "to", 1.0)
         return low + (high - low) * unit
     if name == "normal_":
         return given(1, "mean", 0.0) + given(2, "std", 1.0) * unit

@@ -14,7 +14,9 @@ from partitioner.wire.transport import Message
 _PINGS = 15
 # Calls overlap, so that the link never waits for one to be packed.
 _AT_ONCE = 3
-_FIRST_BYTES, _MOST_BYTES, _ENOUGH_S = 16_000, 4_000_000, 1.0
+_FIRST_BYTES = 16_000
+_MOST_BYTES = 4_000_000
+_ENOUGH_S = 1.0
 
 
 def answer_probe(message: memoryview) -> Message:
@@ -30,7 +32,8 @@ def measure_link(address: str, **connection: Any) -> Link:
     with closing(Connection(address, **connection)) as line:
 
         def probe(up_bytes: int, down_bytes: int) -> float:
-            message, start_s = down_bytes.to_bytes(4, "big") + bytes(up_bytes), time.perf_counter()
+            message = down_bytes.to_bytes(4, "big") + bytes(up_bytes)
+            start_s = time.perf_counter()
             line.call("Probe", [message])
             return time.perf_counter() - start_s
 

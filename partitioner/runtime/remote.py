@@ -154,7 +154,8 @@ def connect(
     """
     work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
     if isinstance(at, Plan):
-        mode, precision = mode or at.mode, precision or at.options.precision
+        mode = mode or at.mode
+        precision = precision or at.options.precision
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
     tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
     present = tensors[0].device if tensors else torch.device("cpu")

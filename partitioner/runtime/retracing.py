@@ -94,7 +94,9 @@ def trace_call(
     max_message_bytes: int,
 ) -> TracedMode:
     """The server's own trace of a described call. `overrides` are a session's own settings."""
-    roots, device, mode = traced.roots, traced.device, request.blueprint.mode
+    roots = traced.roots
+    device = traced.device
+    mode = request.blueprint.mode
     stand_ins = _StandIns(traced, tensors, _MOST_MESSAGES * max_message_bytes)
 
     def read(entry: Entry) -> tuple[Place, Any]:

@@ -141,7 +141,8 @@ class Server:
 
     def _prepare(self) -> None:
         """Do now what the first client would otherwise wait for."""
-        traced, work = self._traced, self._traced.work
+        traced = self._traced
+        work = self._traced.work
         move_modules(work, traced.device)
         self._machine = describe_machine(traced.device)
         self._cannot: dict[Mode, PartitionerError] = {}

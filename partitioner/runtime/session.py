@@ -113,7 +113,8 @@ class Session:
 
     def state_to_start_from(self, client: Weights) -> list[Place]:
         """The state that the tail reads, and buffers of its state in which the client differs."""
-        own, divisions = self._traced.weights.extra, self._divisions.values()
+        own = self._traced.weights.extra
+        divisions = self._divisions.values()
         differing = {key for key, mark in client.extra.items() if own.get(key, mark) != mark}
         return [
             place

@@ -135,7 +135,8 @@ class RemoteTail:
             self._follow()
 
     def _divide(self, mode: Mode, at: Cut, detour: Detour, number: int) -> Division:
-        traced, first = self._traced.again(mode, detour), self._first[mode]
+        traced = self._traced.again(mode, detour)
+        first = self._first[mode]
         trains = "training" in self._first
         if not first.remote.nodes and len(first.stages) == 2:
             return Division(traced, all_on_the_device(traced), number)
@@ -307,7 +308,8 @@ class RemoteTail:
         """Run the server's stage on both sides, and raise if the results differ."""
         if not division.remote.nodes:
             return
-        model, roots = self._traced.work.model, self._traced.roots
+        model = self._traced.work.model
+        roots = self._traced.roots
         given = division.program.recording.inputs
         shapes: dict[int, Any] = {slot: tuple(tensor.shape) for slot, tensor in given.items()}
         flags = [(module, module.training) for module in model.modules()]
@@ -346,7 +348,8 @@ def _changes_that_shape_a_trace(first: Division) -> list[Change]:
 
     The server has heard of the others. A loss here may, for one, have begun to read an output.
     """
-    remote, settings = set(first.remote_steps), first.program.recording.settings
+    remote = set(first.remote_steps)
+    settings = first.program.recording.settings
     local = Watch(look for step, looks in settings.items() if step not in remote for look in looks)
     numbers = [change for change in local.changes() if type(change.new) in (bool, int, float)]
     return [*first.premises.values.changes(), *numbers]

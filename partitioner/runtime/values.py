@@ -170,7 +170,8 @@ class Reader:
             case ["again", int(number)]:
                 return self._holders[number]
             case ["tuple", str(name), list(parts)]:
-                kind, items = self._known(name), [self.value(part) for part in parts]
+                kind = self._known(name)
+                items = [self.value(part) for part in parts]
                 return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
             case ["list", list(parts)]:
                 return self._filled([], parts)

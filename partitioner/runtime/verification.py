@@ -45,7 +45,8 @@ def verify(
     """
     if not isinstance(model, str):
         raise PartitionerError("verify builds the model by name: model='file.py:name'.")
-    link, problem = as_link(link), pose(device, server, **options)
+    link = as_link(link)
+    problem = pose(device, server, **options)
     own, other = _check_verifiable(problem)
     if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
         raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
@@ -65,7 +66,8 @@ def verify(
             )
         if (address := remote) is None:
             say("starting a server")
-            token, tls_ca = secrets.token_urlsafe(24), None
+            token = secrets.token_urlsafe(24)
+            tls_ca = None
             address = stack.enter_context(emulated(model, model_options or {}, other, link, token))
         bench = Bench(traced, other, address, {"token": token, "tls_ca": tls_ca}, repeats)
         results = []

@@ -78,7 +78,8 @@ def split(model: nn.Module, args: Any = (), kwargs: Any = None, *, at: Cut) -> t
 
 def split_programs(programs: list[Program], stages: list[list[int]], at: Cut) -> tuple[Half, ...]:
     """Halves for the cut `stages` of the first program, which also run the others that have it."""
-    model, routes = programs[0].recording.model, [_route(programs[0], stages, 0, at)]
+    model = programs[0].recording.model
+    routes = [_route(programs[0], stages, 0, at)]
     for other in programs[1:]:
         if found := same_cut(other, programs[0], stages, at):
             with suppress(PartitionerError):
@@ -120,8 +121,10 @@ class _Retracer:
         self._at = at
 
     def __call__(self, detour: Detour, number: int) -> Route:
-        first, legs = self._relay.router.first[0], self._relay.legs
-        model, no_grad = first.program.recording.model, not torch.is_grad_enabled()
+        first = self._relay.router.first[0]
+        legs = self._relay.legs
+        model = first.program.recording.model
+        no_grad = not torch.is_grad_enabled()
         for leg in legs:
             leg.twin.follow(leg.half)
         homes: Homes = {}

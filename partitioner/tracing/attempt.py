@@ -134,7 +134,8 @@ class _Run:
     def _put_state_in_place(self) -> None:
         """The model gets copies of its old state, whose tensors and numbers will be inputs."""
         for place, value in self._state_values.items():
-            holder, key = place.holder(self._roots), place.keys[-1]
+            holder = place.holder(self._roots)
+            key = place.keys[-1]
             self._journal.sandbox.restore_later(Look.at(place, holder, [key]))
             places.put(holder, key, rebuild(value, self._carried))
         for place in self._attempt.state:
@@ -165,7 +166,9 @@ class _Run:
         return pattern
 
     def outcome(self) -> Outcome:
-        subject, attempt, journal = self._subject, self._attempt, self._journal
+        subject = self._subject
+        attempt = self._attempt
+        journal = self._journal
         arguments = self._pattern(self._roots[ARGUMENTS])
         old_state = self._pattern(by_name(state_now(attempt.state, self._roots)))
         labels = self._pattern({} if self._labels is None else {LABELS: self._labels})
@@ -230,7 +233,9 @@ class _Run:
 
     def _run(self, watch: AttributeWatch, aftermath: Aftermath) -> tuple[Any, bool]:
         """The template of the output, and whether the run came to its end."""
-        subject, attempt, recorder = self._subject, self._attempt, self._recorder
+        subject = self._subject
+        attempt = self._attempt
+        recorder = self._recorder
         with ExitStack() as stack:
             if attempt.reading.symbolic:
                 # Gradients are tracked, to learn which tensors need one, but nothing is kept.

@@ -97,7 +97,8 @@ class AttributeWatch:
                 call.has_effects = call.adds_hooks = True
                 self._journal.keep_whole("it adds a hook as it runs")
             return
-        journal, attributes = self._journal, vars(module)
+        journal = self._journal
+        attributes = vars(module)
         if name == "training":
             if (path := journal.names.paths[id(module)]) not in journal.forced_modes:
                 journal.modes.append((path, attributes[name]))
@@ -225,7 +226,8 @@ class AttributeWatch:
         return any((id(holder), key) in self._state for key in keys)
 
     def _note_change(self, touch: Touch, key: Any, reason: str, call: Call | None = None) -> None:
-        journal, holder = self._journal, touch.look.holder
+        journal = self._journal
+        holder = touch.look.holder
         call = call or journal.calls[-1]
         touch.changed.add(key)
         call.has_effects = True
@@ -237,13 +239,15 @@ class AttributeWatch:
     def notice_random_draws(self) -> None:
         """Blame the innermost call for any since the last look."""
         journal = self._journal
-        before, self._random_state = self._random_state, _random_state()
+        before = self._random_state
+        self._random_state = _random_state()
         if before != self._random_state:
             journal.keep_whole("it draws random numbers outside torch")
 
     def returning(self) -> None:
         """The innermost call is about to return."""
-        journal, call = self._journal, self._journal.calls[-1]
+        journal = self._journal
+        call = self._journal.calls[-1]
         self.notice_random_draws()
         # `register_buffer` and `del` change a module without setting an attribute.
         for look in self._whole_looks.pop(call, ()):

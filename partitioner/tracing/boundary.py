@@ -45,7 +45,8 @@ class Boundary:
 def boundaries(route: Route) -> list[Boundary]:
     """One after each stage but the last, which gets all that the end of the call needs."""
     program = route.program
-    graph, found = program.graph, []
+    graph = program.graph
+    found = []
     at_the_end = {*program.output_slots, *program.stored_slots, *route.copied_back}
     at_the_end.difference_update(route.withheld)
     ends = [tensor for tensor in program.results if program.slots[tensor] in at_the_end]

@@ -89,7 +89,8 @@ def _likely_cuts(
     A node goes where its namesake was, and a new one follows the node before it. Operations are
     numbered in the order they run, as `add#2`, so on another path only layers may be namesakes.
     """
-    graph, last = other.graph, len(stages) - 1
+    graph = other.graph
+    last = len(stages) - 1
     by_name = {program.graph.nodes[n].name: k for k, nodes in enumerate(stages) for n in nodes}
     for layers_only, push_later in itertools.product((False, True), repeat=2):
         stage_of: list[int] = []
@@ -186,7 +187,8 @@ def check_stages(
     for later, earlier_nodes in enumerate(graph.predecessors):
         for earlier in earlier_nodes:
             if stage_of[earlier] > stage_of[later]:
-                first, second = graph.nodes[earlier].name, graph.nodes[later].name
+                first = graph.nodes[earlier].name
+                second = graph.nodes[later].name
                 raise PartitionerError(f"The plan runs {second} in a stage before {first}.")
     for tie in graph.ties:
         if len({stage_of[n] if tie.same_stage else machines[stage_of[n]] for n in tie.nodes}) > 1:

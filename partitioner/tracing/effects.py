@@ -53,7 +53,8 @@ class Aftermath:
         self.changed_buffers: set[int] = set()
 
     def _model_returns(self) -> None:
-        journal, call = self._journal, self._journal.calls[0]
+        journal = self._journal
+        call = self._journal.calls[0]
         self._watch.on_return = lambda: None  # The loss is an outermost call too.
         self._model_has_returned = True
         if self._whole_because:
@@ -71,7 +72,8 @@ class Aftermath:
             self.existing = {key: look.place for key, look in self._watch.reach.first.items()}
             self.effects = [effect for entry in shared if (effect := self._effect(entry))]
         if call.whole_because or call.whole:
-            self.effects, self.existing = [], None
+            self.effects = []
+            self.existing = None
             self._note_changed_arguments(shared, call.whole_because)
 
     def _note_written_constants(self) -> None:

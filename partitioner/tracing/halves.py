@@ -194,7 +194,8 @@ def _branch(half: nn.Module, model: nn.Module, path: Path) -> tuple[Any, Any]:
 
 
 def _graft(half: nn.Module, model: nn.Module, path: Path) -> None:
-    (own, original), name = _branch(half, model, path[:-1]), path[-1]
+    (own, original) = _branch(half, model, path[:-1])
+    name = path[-1]
     for registry in ("_modules", "_parameters", "_buffers"):
         # A buffer that is there already may have been moved with the half.
         is_kept = registry == "_buffers" and name in own._buffers

@@ -140,7 +140,8 @@ class Pattern:
                 given[name] = as_tensor(plain(number))
         tensors = {}
         for name, slot in self.slots.items():
-            tensor, dtype = given.pop(name, None), self.dtypes[name]
+            tensor = given.pop(name, None)
+            dtype = self.dtypes[name]
             if not isinstance(tensor, torch.Tensor):
                 kind_name = "number" if name in self.numbers else "tensor"
                 raise OtherPath(f"The example had a {kind_name} as {name}, and this call has none.")
@@ -149,7 +150,8 @@ class Pattern:
                 raise OtherPath(f"The example had {name} of {dtype}, and this call gives {now}.")
             tensors[slot] = tensor
         for name in given | self.constants:
-            new, old = given.get(name, MISSING), self.constants.get(name, MISSING)
+            new = given.get(name, MISSING)
+            old = self.constants.get(name, MISSING)
             if not same(new, old):
                 raise OtherPath(
                     f"The example had {name}={_shown(old)}, and this call gives {_shown(new)}."

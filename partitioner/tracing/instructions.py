@@ -40,7 +40,8 @@ class Instruction:
                 scope.shapes.update((s, tuple(given[s].shape)) for s in step.makes)
             return tuple(given[slot] for slot in self.gives)
 
-        tensors, settings = [scope.tensors[slot] for slot in self.reads], self.steps[0].checkpoint
+        tensors = [scope.tensors[slot] for slot in self.reads]
+        settings = self.steps[0].checkpoint
         assert settings
         if torch.is_grad_enabled():
             reentrant = settings.reentrant and any(tensor.requires_grad for tensor in tensors)
@@ -101,7 +102,8 @@ def generate(instructions: list[Instruction], *, probed: bool) -> StageFunction:
         elif step.no_grad or step.autocast or step.modes:
             lines.append(f"{name(step)}.run(scope)")
         else:
-            keys, values = step.kwargs.items[::2], step.kwargs.items[1::2]
+            keys = step.kwargs.items[::2]
+            values = step.kwargs.items[1::2]
             pairs = ", ".join(f"{k!r}: {text(v)}" for k, v in zip(keys, values, strict=True))
             keywords = f"**{{{pairs}}}" if pairs else ""
             call = f"{text(step.target)}({listed(step.args.items)}{keywords})"

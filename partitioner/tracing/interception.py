@@ -43,7 +43,8 @@ class Interception(TorchFunctionMode):
         self, recorder: Recorder, watch: AttributeWatch, *, compiling: bool, carries_numbers: bool
     ) -> None:
         super().__init__()
-        self._recorder, self._journal = recorder, recorder.journal
+        self._recorder = recorder
+        self._journal = recorder.journal
         self._thread = threading.get_ident()
         self._undo = ExitStack()
         self._prepared: set[int] = set()
@@ -103,7 +104,9 @@ class Interception(TorchFunctionMode):
         return lambda *args: self.__torch_function__(function, (), args)
 
     def _patch_modules(self) -> None:
-        recorder, call, set_attribute = self._recorder, nn.Module.__call__, nn.Module.__setattr__
+        recorder = self._recorder
+        call = nn.Module.__call__
+        set_attribute = nn.Module.__setattr__
 
         def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not self._active:
@@ -133,7 +136,8 @@ class Interception(TorchFunctionMode):
         self._patch(nn.Module, "__setattr__", written)
 
     def _call_module(self, module: Any, args: Any, kwargs: Any) -> Any:
-        recorder, journal = self._recorder, self._journal
+        recorder = self._recorder
+        journal = self._journal
         inner = layers.wrapped(module)
         if inner is not None or id(module) not in journal.names.paths:
             with recorder.watching(True):
@@ -232,7 +236,8 @@ class Interception(TorchFunctionMode):
 
     def _patch_entropy(self) -> None:
         """A generator that is made with no seed, in Python or in numpy, goes by one of these."""
-        urandom, seed = vars(random)["_urandom"], random.Random.seed
+        urandom = vars(random)["_urandom"]
+        seed = random.Random.seed
 
         def report() -> None:
             if self._active and not is_importing():
@@ -256,7 +261,8 @@ class Interception(TorchFunctionMode):
         return self._run_watched(apply, *args, **kwargs)
 
     def _patch_autograd(self) -> None:
-        recorder, saved_hooks = self._recorder, torch.autograd.graph.saved_tensors_hooks
+        recorder = self._recorder
+        saved_hooks = torch.autograd.graph.saved_tensors_hooks
         enter_hooks = saved_hooks.__enter__
 
         def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -89,7 +89,8 @@ class Journal:
         now_s: Callable[[], float],
     ) -> None:
         self._now_s = now_s
-        self.names, self.sandbox = Names(model), sandbox
+        self.names = Names(model)
+        self.sandbox = sandbox
         self.values: list[Value] = []
         self.steps: list[Step] = []
         self.checks: list[Check] = []
@@ -163,7 +164,8 @@ class Journal:
             )
         self.values[slot].gains_gradient |= tensor.requires_grad
         now = (version(tensor), self._writes[self.root(slot)])
-        before, self._last_seen[slot] = self._last_seen.get(slot, now), now
+        before = self._last_seen.get(slot, now)
+        self._last_seen[slot] = now
         if before[0] != now[0] and before[1] == now[1] and self.values[slot].source is None:
             self.keep_whole(
                 "it uses a tensor that was written out of the tracer's sight", since=slot
@@ -229,16 +231,15 @@ class Journal:
         """Pass the innermost call's mark on to the call around it."""
         if len(self.calls) < 2:
             raise PartitionerError(f"Cannot trace: {reason}. Pass it all that it needs.")
-        inner, outer = self.calls[-1], self.calls[-2]
+        inner = self.calls[-1]
+        outer = self.calls[-2]
         self.mark(outer, reason, checked=inner.checked and not inner.whole)
 
     def mark(self, call: Call, reason: str, *, checked: bool = False) -> None:
         """Have a call folded when it returns."""
         if not (checked and call is self.calls[0]):
-            call.whole_because, call.checked = (
-                call.whole_because or reason,
-                call.checked and checked,
-            )
+            call.whole_because = call.whole_because or reason
+            call.checked = call.checked and checked
 
     def refuse_captures(self, arguments: Any) -> None:
         """A function that holds this run's tensors would hold them in every later run too."""
@@ -312,7 +313,8 @@ class Journal:
         """
         step.writes += [slot for t, slot, before in arguments.tensors if version(t) != before]
         self._writes.update(map(self.root, step.writes))
-        step.checkpoint, step.first_s = self.checkpoint, self.latest_s
+        step.checkpoint = self.checkpoint
+        step.first_s = self.latest_s
         self.steps.append(step)
         storages = {_storage(t): slot for t, slot, _ in arguments.tensors}
         storages |= {_storage(t): s for s in step.reads if (t := self.values[s].tensor) is not None}

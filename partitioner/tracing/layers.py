@@ -145,7 +145,8 @@ class Names:
 
     def _visit(self, module: nn.Module, path: Path, label: Path) -> None:
         if id(module) not in self.paths:
-            self.paths[id(module)], self.labels[id(module)] = path, ".".join(label)
+            self.paths[id(module)] = path
+            self.labels[id(module)] = ".".join(label)
             for name, child in module._modules.items():
                 if child is not None:
                     self._visit(

@@ -77,7 +77,8 @@ class Change(NamedTuple):
 
     def describe(self) -> str:
         """Such as `drop.p was 0.1, and now is 0.5`."""
-        keys, name = self.place.keys, self.place.name
+        keys = self.place.keys
+        name = self.place.name
         if len(keys) > 1 and str(keys[-2]).endswith("_hooks"):
             owner = Place(self.place.root, keys[:-2]).name
             return f"{owner} has {'lost' if self.new is MISSING else 'gained'} a hook"

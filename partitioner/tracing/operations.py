@@ -84,7 +84,8 @@ class Operations:
 
     def run(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run and record a torch function."""
-        journal, name = self._journal, operation_name(function)
+        journal = self._journal
+        name = operation_name(function)
         if name in _SIZES:
             return self._size(name, function, args, kwargs)
         if name in _HOOKS:
@@ -139,7 +140,8 @@ class Operations:
 
     def _size(self, name: str, function: Any, args: Args, kwargs: Kwargs) -> Any:
         args = map_leaves(args, lambda leaf: leaf.release() if isinstance(leaf, Traced) else leaf)
-        tensor, answer = args[0] if args else kwargs["input"], function(*args, **kwargs)
+        tensor = args[0] if args else kwargs["input"]
+        answer = function(*args, **kwargs)
         slot = self._journal.slot(tensor)
         if self._journal.values[slot].source is not None or tensor.is_nested:
             self._journal.note_fact(slot, "shape", None if tensor.is_nested else tensor.shape)
@@ -156,7 +158,8 @@ class Operations:
 
     def _declared_writes(self, name: str, arguments: Arguments, kwargs: Kwargs) -> list[int]:
         """What the call is known to write. Version counts catch the rest, but only afterwards."""
-        journal, slots = self._journal, [slot for _, slot, _ in arguments.tensors]
+        journal = self._journal
+        slots = [slot for _, slot, _ in arguments.tensors]
         writes = [journal.slot(tensor) for tensor in tensors_in(kwargs.get("out"))]
         if name.endswith("_") or name.startswith(("set_", "setitem")) or kwargs.get("inplace"):
             writes += slots if name.startswith("_foreach") else slots[:1]

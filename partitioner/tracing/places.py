@@ -31,7 +31,9 @@ import numpy as np
 import torch
 from torch import nn
 
-MODEL, LOSS, ARGUMENTS = "model", "loss", "arguments"
+MODEL = "model"
+LOSS = "loss"
+ARGUMENTS = "arguments"
 ALL = "[:]"
 # The objects that places start from, by the three names above.
 Roots = Mapping[str, Any]

@@ -45,7 +45,8 @@ class Program:
     """A graph, with a unit for each node and a slot for each tensor."""
 
     def __init__(self, recording: Recording) -> None:
-        self.recording, self.values = recording, recording.values
+        self.recording = recording
+        self.values = recording.values
         groups = itertools.groupby(recording.steps, key=lambda step: step.checkpoint or step)
         self.units = [Unit(list(steps)) for _, steps in groups]
         self._node_of_step = [node for node, unit in enumerate(self.units) for _ in unit.steps]

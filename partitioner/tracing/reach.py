@@ -240,7 +240,8 @@ class _Search:
         if "next" in named.globals:
             self._reach.files_with_next[id(function.__globals__)] = function.__globals__
         for place, holder, key, name in _variables(function):
-            value, use = places.entry(holder, key), named.uses.get(name, Use.READS)
+            value = places.entry(holder, key)
+            use = named.uses.get(name, Use.READS)
             if use is Use.APPENDS and isinstance(value, places.SEQUENCES):
                 self._reached.append(Reached(place.child(key), value, (ALL,), use))
             elif is_users or isinstance(value, (*places.PLAIN, dict, list, types.FunctionType)):
@@ -254,7 +255,8 @@ class _Search:
 
     def _users_function(self, function: types.FunctionType, depth: int) -> None:
         code = function.__code__
-        named, own = mentions(code), Place(Outside(function, code.co_name))
+        named = mentions(code)
+        own = Place(Outside(function, code.co_name))
         self.code.append(code)
         self._reach.is_indirect |= named.reads_indirectly
         self._follow_all([function.__defaults__, function.__kwdefaults__], own, depth)
@@ -289,7 +291,8 @@ def _is_users_iterator(value: Any) -> bool:
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[Place, Any, str, str]]:
     """Each global and closure variable that it names: its holder's place, holder, key and name."""
-    names, code = function.__globals__, function.__code__
+    names = function.__globals__
+    code = function.__code__
     for name in mentions(code).globals:
         if (name in names or name not in vars(builtins)) and name not in _REPLACED_BUILTINS:
             yield Place(Outside(names)), names, name, name

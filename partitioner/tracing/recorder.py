@@ -47,16 +47,19 @@ class Recorder:
         reading: Reading,
         until: str | None,
     ) -> None:
-        self.journal, self.capture = journal, Capture(journal, device)
+        self.journal = journal
+        self.capture = Capture(journal, device)
         self.paused = False
         self.operations = Operations(journal, self.capture, batch_size, reading)
         self._packed: dict[nn.Module, list[torch.Tensor]] = {}
-        self._until, self._stop_due = until, False
+        self._until = until
+        self._stop_due = False
 
     @contextmanager
     def watching(self, on: bool) -> Iterator[None]:
         """The recorder's own use of tensors, and what runs inside a step, is not recorded."""
-        before, self.paused = self.paused, not on
+        before = self.paused
+        self.paused = not on
         try:
             yield
         finally:
@@ -70,13 +73,17 @@ class Recorder:
 
     def module(self, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A module of the model, which `run` calls."""
-        journal, is_root = self.journal, not self.journal.calls
-        path, label = journal.names.paths[id(module)], journal.names.labels[id(module)]
-        arguments, modes = self.capture.arguments(args, kwargs), journal.forced_within(path)
+        journal = self.journal
+        is_root = not self.journal.calls
+        path = journal.names.paths[id(module)]
+        label = journal.names.labels[id(module)]
+        arguments = self.capture.arguments(args, kwargs)
+        modes = journal.forced_within(path)
         with journal.call(label) as call:
             call.whole = layers.is_layer(module) or layers.has_hooks(module, backward_only=is_root)
             if layers.drops_padding(module, args, kwargs):
-                call.whole, call.whole_because = True, "enable_nested_tensor makes it skip padding"
+                call.whole = True
+                call.whole_because = "enable_nested_tensor makes it skip padding"
             if label in journal.unsteady:
                 journal.mark(
                     call, "it uses a Python value that is new in each call, such as a time"
@@ -130,7 +137,8 @@ class Recorder:
 
     def method(self, method: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A helper method of a module. One that uses no weights can stay whole on its own."""
-        journal, owner = self.journal, method.__self__
+        journal = self.journal
+        owner = method.__self__
         arguments = self.capture.arguments(args, kwargs)
         with journal.call(journal.calls[-1].label) as call:
             result = self._run(run, args, kwargs)
@@ -204,7 +212,8 @@ class Recorder:
         self, call: Call, name: str, arguments: Arguments, given: Any, result: Any
     ) -> bool:
         """Whether one step would do all that the call did. If it must and would not, escalate."""
-        values, slots = self.journal.values, [slot for _, slot, _ in arguments.tensors]
+        values = self.journal.values
+        slots = [slot for _, slot, _ in arguments.tensors]
         passed = {*slots, *measures_in(arguments.args), *measures_in(arguments.kwargs)}
         # A module that only branches is better left open than trusted with the flags of a cache.
         only_branches = call.whole_because and call.checked and not call.whole
@@ -235,7 +244,8 @@ class Recorder:
     ) -> Any:
         """Add a folded call. The sizes that it returns become the shape of a slot of their own."""
         journal = self.journal
-        step.reads, step.writes = list(dict.fromkeys(reads)), writes
+        step.reads = list(dict.fromkeys(reads))
+        step.writes = writes
         # Only a model that stays whole can return any other stand-in here.
         if not isinstance(result, torch.Tensor):
             result = map_leaves(result, lambda x: plain(x) if _is_untraced_number(x) else x)
@@ -244,7 +254,8 @@ class Recorder:
         self._stop_due = False
         if not sizes:
             return result
-        slot, shape = len(journal.values), tuple(map(plain, sizes.values()))
+        slot = len(journal.values)
+        shape = tuple(map(plain, sizes.values()))
         ragged = any(
             journal.values[s].ragged for size in sizes.values() for s in shapes_in(size.formula)
         )

@@ -141,7 +141,8 @@ class Relay:
         has_ones = any(1 in call.shapes[slot] for slot in call.given)
         if not any(r.checks_shapes or (r.checks_ranks and has_ones) for r in runners):
             return
-        shapes, undos = dict(call.shapes), []
+        shapes = dict(call.shapes)
+        undos = []
         try:
             for half, runner in zip(self.legs[1:], runners, strict=False):
                 undos.append(Undo(runner, half.owner, call.roots))
@@ -178,7 +179,8 @@ class Relay:
 
     def _resume(self, half: Leg, ticket: torch.Tensor | None = None) -> Call:
         """The call that some crossing tensors belong to."""
-        routes, call = self._usual, None
+        routes = self._usual
+        call = None
         if ticket is not None:
             _, number, serial = ticket.tolist()
             routes = [r for r in (*self.router.first, *self.router.later) if r.number == number]
@@ -203,7 +205,8 @@ class Relay:
 
 def _start_of(route: Route) -> Any:
     """All that tells one route's first half from another's. None if it is not simply a start."""
-    program, head = route.program, route.stages[0]
+    program = route.program
+    head = route.stages[0]
     deciding = [n for n in route.stages[1] if program.units[n].decisions]
     if head and deciding and max(head) > min(deciding):
         return None

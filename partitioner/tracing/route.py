@@ -192,7 +192,8 @@ class Route:
 
         That is this route's path, up to the values that were `found` to lead off it.
         """
-        recording, left = self.program.recording, dict(found)
+        recording = self.program.recording
+        left = dict(found)
         checked = set().union(*(numbers_in(check.formula) for check in recording.checks))
         answers: dict[str, list[Any]] = {}
         for step in recording.steps:

@@ -223,4 +223,5 @@ def _restore(
     _make_leaf(tensor)
     tensor.grad = None
     tensor.data = data
-    tensor.requires_grad, tensor.grad = requires, gradient
+    tensor.requires_grad = requires
+    tensor.grad = gradient

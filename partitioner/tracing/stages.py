@@ -25,7 +25,9 @@ class Runner:
     """
 
     def __init__(self, program: Program, nodes: Collection[int]) -> None:
-        graph, slots, own = program.graph, program.slots, set(nodes)
+        graph = program.graph
+        slots = program.slots
+        own = set(nodes)
         self.nodes = sorted(own)
         units = [program.units[node] for node in self.nodes]
         steps = [step for unit in units for step in unit.steps]
@@ -101,7 +103,8 @@ class Runner:
 
     def _describe_changes(self, program: Program, steps: list[Step]) -> None:
         """The buffers and weights that the nodes write to, and the Python state that they keep."""
-        recording, own = program.recording, set(steps)
+        recording = program.recording
+        own = set(steps)
         slots = {program.lineage(slot)[-1] for step in steps for slot in step.writes}
         slots.update(s for step in steps for s in step.reads if s in recording.changed_buffers)
         sources = (program.values[slot].source for slot in sorted(slots))

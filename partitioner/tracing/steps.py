@@ -109,7 +109,8 @@ class Step:
 
     def run(self, scope: Scope) -> None:
         """Make the call, and put its results in their slots."""
-        target, args = fill(self.target, scope), self.args.fill(scope)
+        target = fill(self.target, scope)
+        args = self.args.fill(scope)
         kwargs = self.kwargs.fill(scope) if self.kwargs.items else {}
         with ExitStack() as stack:
             if self.no_grad:

@@ -77,7 +77,8 @@ class State(Hole):
     path: Path
 
     def fill(self, scope: Scope) -> Any:
-        module, name = scope.module(self.path[:-1]), self.path[-1]
+        module = scope.module(self.path[:-1])
+        name = self.path[-1]
         return module._parameters[name] if name in module._parameters else module._buffers[name]
 
 

@@ -55,7 +55,8 @@ class Twin:
     def impose(self, half: nn.Module) -> None:
         """The other way round: give the model the half's modes and buffers, to trace it."""
         for path, reference in self._pairs:
-            own, original = half.get_submodule(path), reference()
+            own = half.get_submodule(path)
+            original = reference()
             original.training = own.training
             if own._buffers:
                 original._buffers.update(own._buffers)

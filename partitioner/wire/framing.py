@@ -32,7 +32,8 @@ class _Entry(msgspec.Struct):
 def write(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> Message:
     """The widest types come first, and then the largest, which keeps most tensors aligned."""
     table: dict[str, Any] = {_METADATA: metadata}
-    parts, end = [], 0
+    parts = []
+    end = 0
     order = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), -item[1].numel()))
     for name, tensor in order:
         if tensor.dtype not in _NAMES:
@@ -55,9 +56,11 @@ def read(buffer: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     table = msgspec.json.decode(buffer[8:data_at])
     metadata = msgspec.convert(table.pop(_METADATA, {}), dict[str, str])
     entries = msgspec.convert(table, dict[str, _Entry])
-    tensors, end = {}, 0
+    tensors = {}
+    end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        dtype, (first, last) = _DTYPES[entry.dtype], entry.data_offsets
+        dtype = _DTYPES[entry.dtype]
+        (first, last) = entry.data_offsets
         count, rest = divmod(last - first, dtype.itemsize)
         if first != end or count < 0 or rest or (data_at + first) % dtype.itemsize:
             raise ValueError(f"{name} is not where it should be")
@@ -66,7 +69,8 @@ def read(buffer: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
             if count
             else torch.empty(0, dtype=dtype)
         )
-        tensors[name], end = flat.view(entry.shape).detach(), last
+        tensors[name] = flat.view(entry.shape).detach()
+        end = last
     if data_at + end != len(buffer):
         raise ValueError("its length is not that of its tensors")
     return tensors, metadata

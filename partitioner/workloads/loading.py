@@ -55,7 +55,8 @@ def workload(
             given = [
                 _random_tensor(text) for text in ([inputs] if isinstance(inputs, str) else inputs)
             ]
-            args, kwargs = tuple(t for name, t in given if not name), {n: t for n, t in given if n}
+            args = tuple(t for name, t in given if not name)
+            kwargs = {n: t for n, t in given if n}
         if not args and not kwargs:
             raise PartitionerError(
                 f"{model} brings no example input. Add one: --input 8x3x224x224."

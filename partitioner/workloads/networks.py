@@ -11,12 +11,12 @@ from torch import Tensor, nn
 class ResidualUnit(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv1, self.bn1, self.relu1 = (
-            nn.Conv2d(1, 64, 11, padding=5),
-            nn.BatchNorm2d(64),
-            nn.ReLU(),
-        )
-        self.conv2, self.bn2, self.relu2 = nn.Conv2d(64, 32, 1), nn.BatchNorm2d(32), nn.ReLU()
+        self.conv1 = nn.Conv2d(1, 64, 11, padding=5)
+        self.bn1 = nn.BatchNorm2d(64)
+        self.relu1 = nn.ReLU()
+        self.conv2 = nn.Conv2d(64, 32, 1)
+        self.bn2 = nn.BatchNorm2d(32)
+        self.relu2 = nn.ReLU()
         self.conv3 = nn.Conv2d(32, 1, 7, padding=3)
 
     def forward(self, x: Tensor) -> Any:
@@ -37,12 +37,11 @@ class ResidualLearning(nn.Module):
 class Tower(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv1, self.conv2, self.conv3 = (
-            nn.Conv2d(3, 20, 11),
-            nn.Conv2d(20, 40, 5),
-            nn.Conv2d(40, 80, 3),
-        )
-        self.fc1, self.fc2 = nn.Linear(80, 160), nn.Linear(160, 80)
+        self.conv1 = nn.Conv2d(3, 20, 11)
+        self.conv2 = nn.Conv2d(20, 40, 5)
+        self.conv3 = nn.Conv2d(40, 80, 3)
+        self.fc1 = nn.Linear(80, 160)
+        self.fc2 = nn.Linear(160, 80)
         self.relu = nn.ReLU()
 
     def forward(self, image: Tensor) -> Tensor:
@@ -72,7 +71,9 @@ def contrastive_loss(output: tuple[Tensor, Tensor], same: Tensor) -> Any:
 class MlpBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.fc1, self.fc2, self.tanh = nn.Linear(width, width), nn.Linear(width, width), nn.Tanh()
+        self.fc1 = nn.Linear(width, width)
+        self.fc2 = nn.Linear(width, width)
+        self.tanh = nn.Tanh()
 
     def forward(self, x: Tensor) -> Any:
         return self.tanh(self.fc2(self.tanh(self.fc1(x)))) + x
@@ -136,11 +137,14 @@ class PreActBottleneck(nn.Module):
         self, channels: int, planes: int, stride: int, relu: Callable[[], nn.Module]
     ) -> None:
         super().__init__()
-        self.bn1, self.relu1 = nn.BatchNorm2d(channels), relu()
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.relu1 = relu()
         self.conv1 = nn.Conv2d(channels, planes, 1, bias=False)
-        self.bn2, self.relu2 = nn.BatchNorm2d(planes), relu()
+        self.bn2 = nn.BatchNorm2d(planes)
+        self.relu2 = relu()
         self.conv2 = nn.Conv2d(planes, planes, 3, stride, 1, bias=False)
-        self.bn3, self.relu3 = nn.BatchNorm2d(planes), relu()
+        self.bn3 = nn.BatchNorm2d(planes)
+        self.relu3 = relu()
         self.conv3 = nn.Conv2d(planes, 4 * planes, 1, bias=False)
         projects = stride != 1 or channels != 4 * planes
         self.shortcut = nn.Conv2d(channels, 4 * planes, 1, stride, bias=False) if projects else None
@@ -164,12 +168,12 @@ class PreActResNet56(nn.Module):
             return nn.Sequential(PreActBottleneck(channels, planes, stride, relu), *rest)
 
         self.stem = nn.Conv2d(3, 16, 3, padding=1, bias=False)
-        self.stage1, self.stage2, self.stage3 = (
-            stage(16, 16, 1),
-            stage(64, 32, 2),
-            stage(128, 64, 2),
-        )
-        self.bn, self.relu, self.pool = nn.BatchNorm2d(256), relu(), nn.AdaptiveAvgPool2d(1)
+        self.stage1 = stage(16, 16, 1)
+        self.stage2 = stage(64, 32, 2)
+        self.stage3 = stage(128, 64, 2)
+        self.bn = nn.BatchNorm2d(256)
+        self.relu = relu()
+        self.pool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(256, 10)
 
     def forward(self, x: Tensor) -> Any:
