@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from partitioner.core.loading import DOCUMENTS
+from partitioner.core.documents import DOCUMENTS
 
 FOLDER = Path(__file__).parents[1] / "docs" / "schemas"
 

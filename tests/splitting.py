@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.tracing.templates import map_leaves, tensors_in
+from partitioner.introspection.templates import map_leaves, tensors_in
 
 
 def over_wire(tensors):

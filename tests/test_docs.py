@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import partitioner as pt
-from partitioner.core.loading import DOCUMENTS
+from partitioner.core.documents import DOCUMENTS
 from scripts.write_schemas import FOLDER, schema_of
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 import partitioner as pt
-from partitioner.tracing.templates import map_leaves
+from partitioner.introspection.templates import map_leaves
 from partitioner.workloads.builtin import torchvision_names, torchvision_workload
 from tests.splitting import assert_same_step, split_quietly
 

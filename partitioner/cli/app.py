@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from partitioner.cli import planning, profiling, reporting, running
-from partitioner.cli.declaring import with_groups
+from partitioner.cli import plan_commands, profile_commands, report_commands, run_commands
+from partitioner.cli.option_groups import with_groups
 from partitioner.core.errors import PartitionerError
 
 app = typer.Typer(
@@ -17,10 +17,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(profiling.profile, profiling.profile_all, profiling.show),
-    *(profiling.import_, profiling.export),
-    *(planning.plan, planning.sweep, reporting.report, reporting.remake),
-    *(running.serve, running.link, running.verify),
+    *(profile_commands.profile, profile_commands.profile_all, profile_commands.show),
+    *(profile_commands.import_, profile_commands.export),
+    *(plan_commands.plan, plan_commands.sweep, report_commands.report, report_commands.remake),
+    *(run_commands.serve, run_commands.link, run_commands.verify),
 ):
     app.command(command.__name__.rstrip("_").replace("_", "-"))(with_groups(command))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from partitioner.cli.declaring import option
+from partitioner.cli.option_groups import option
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import kind_of, read_document
 from partitioner.core.library import load_profile
@@ -219,7 +219,7 @@ class ModelOptions:
 
     def workload(self, model: str) -> "Workload":
         """The model, built with these options."""
-        from partitioner.workloads.loading import workload
+        from partitioner.workloads.api import workload
 
         return workload(model, **self.keywords())
 

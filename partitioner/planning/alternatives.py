@@ -6,7 +6,7 @@ from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, RunnerUp
 from partitioner.planning.cost import Floats
 from partitioner.planning.problem import Problem
-from partitioner.planning.question import Question, Solution
+from partitioner.planning.solvers.question import Question, Solution
 
 _STANDARD_ERRORS = 2
 # The standard error of a median is this many times a mean's, for normal noise.

@@ -9,9 +9,9 @@ from partitioner.core.options import parse_options
 from partitioner.core.plan import Plan, Plans, RunnerUp, Sweep, TracePlan
 from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
-from partitioner.planning import alternatives, sweeping
+from partitioner.planning import alternatives, switch_points
 from partitioner.planning.problem import Problem
-from partitioner.planning.traces import TraceProblem
+from partitioner.planning.rate_traces import RateTraceProblem
 
 
 def pose(
@@ -31,10 +31,10 @@ def pose_trace(
     downlink_ratio: float = 1.0,
     radio: Radio | None = None,
     **options: Any,
-) -> TraceProblem:
+) -> RateTraceProblem:
     """The problem that these profiles and options make along a trace."""
     link = _shape_of_link(downlink_ratio, rtt, radio)
-    return TraceProblem(pose(device, server, **options), link, uplink, downlink)
+    return RateTraceProblem(pose(device, server, **options), link, uplink, downlink)
 
 
 def plan(
@@ -68,7 +68,7 @@ def sweep(
 ) -> Sweep:
     """The best cut at every uplink from `start` to `stop`, with the exact switch points."""
     link = _shape_of_link(downlink_ratio, rtt, radio)
-    return sweeping.sweep(
+    return switch_points.sweep(
         pose(device, server, **options), link, parse_rate(start), parse_rate(stop)
     )
 
@@ -78,7 +78,7 @@ def holding_range(
 ) -> tuple[float, float]:
     """The uplinks, in bit/s, between which the best cut at `link` stays the best."""
     problem = pose(device, server, **options)
-    return sweeping.holding_range(problem, problem.best(as_link(link)))
+    return switch_points.holding_range(problem, problem.best(as_link(link)))
 
 
 def runners_up(

@@ -11,8 +11,8 @@ from partitioner.core.link import Link
 from partitioner.core.options import Options
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import CostModel
-from partitioner.planning.question import Solution
-from partitioner.planning.search import Search
+from partitioner.planning.solvers.question import Solution
+from partitioner.planning.solvers.search import Search
 
 
 def why_infeasible(rules: Constraints, link: Link) -> str:

@@ -19,7 +19,7 @@ from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
-from partitioner.planning.matching import match
+from partitioner.planning.match import match
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -9,7 +9,7 @@ from partitioner.core.memory import Block, Memory, moments
 from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices
 
 # The nodes that a head has gained, and the tensors that then cross.
-Cut = tuple[Sequence[int], Sequence[int]]
+HeadGrowth = tuple[Sequence[int], Sequence[int]]
 # The two parts of a tensor that crosses.
 _VALUE = 0
 _GRADIENT = 1
@@ -83,7 +83,7 @@ class MemoryModel:
         use: Floats = np.cumsum(changes[:-1], dtype=float) + working + self.input_bytes
         return use
 
-    def peaks_bytes(self, cuts: Iterable[Cut], *, of_tail: bool = False) -> Iterator[int]:
+    def peaks_bytes(self, cuts: Iterable[HeadGrowth], *, of_tail: bool = False) -> Iterator[int]:
         """The peak of each head in turn, or of its tail, for heads that only grow."""
         node_count = len(self.graph.nodes)
         sign = -1 if of_tail else 1

@@ -16,10 +16,10 @@ from partitioner.core.profile import Profile
 from partitioner.planning.blame import why_infeasible
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, CostModel, Floats, Placement
-from partitioner.planning.describing import Description, describe
+from partitioner.planning.descriptions import Description, describe
 from partitioner.planning.epochs import steps_per_epoch
-from partitioner.planning.question import Solution
-from partitioner.planning.search import Search
+from partitioner.planning.solvers.question import Solution
+from partitioner.planning.solvers.search import Search
 
 # Each plan lists every node, so a list of them grows with the square of the graph.
 MAX_CUT_POINTS = 5000

@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from partitioner.core.memory import Block, BlockKind, Memory, moments
+from partitioner.execution.stages import Tensors
 from partitioner.profiling.rig import Probe, Rig
 from partitioner.profiling.workspace import Workspace, workspace_for
-from partitioner.tracing.stages import Tensors
 
 
 @dataclass

@@ -14,22 +14,22 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, make_folder
 from partitioner.core.library import load_profile
 from partitioner.core.profile import Machine, Mode, parse_mode
-from partitioner.profiling.machine import (
+from partitioner.execution.optimizers.choice import make_optimizer
+from partitioner.hardware.machine import (
     choose_device,
     describe_machine,
     kernel_switches,
     set_threads,
 )
+from partitioner.introspection.bytecode import digests
+from partitioner.introspection.places import Outside, Place
+from partitioner.introspection.reach import Reach
+from partitioner.introspection.sandbox import Sandbox
 from partitioner.profiling.profiler import profile
-from partitioner.tracing.bytecode import digests
-from partitioner.tracing.optimizers import make_optimizer
-from partitioner.tracing.places import Outside, Place
-from partitioner.tracing.reach import Reach
-from partitioner.tracing.sandbox import Sandbox
-from partitioner.tracing.settings import node_settings
+from partitioner.tracing.declarations import node_settings
+from partitioner.workloads.api import workload
 from partitioner.workloads.batches import find_batch
-from partitioner.workloads.loading import workload
-from partitioner.workloads.stepping import traced_on_cpu
+from partitioner.workloads.steps import traced_on_cpu
 from partitioner.workloads.workload import Workload
 
 # torch calls these methods of modules, autograd functions and optimizers, so no user's code does.
@@ -109,8 +109,8 @@ def _digest(work: Workload, mode: Mode, options: dict[str, Any]) -> str:
         settings = node_settings(program, {m: m.training for m in work.model.modules()})
     # A note holds line numbers, which an edit elsewhere in the file would change.
     facts: list[Any] = [replace(program.graph, notes=()), settings]
-    facts += [step.code for step in program.recording.steps]
-    facts += [(step.no_grad, step.autocast) for step in program.recording.steps]
+    facts += [action.code for action in program.recording.actions]
+    facts += [(action.no_grad, action.autocast) for action in program.recording.actions]
     # Strides show the memory format, of weights too.
     facts += [(v.shape, v.strides, v.dtype, v.needs_gradient) for v in program.recording.values]
     facts.append(kernel_switches())

@@ -12,26 +12,26 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.profile import Method, Mode, Profile, parse_mode
 from partitioner.core.units import format_dtype, parse_seconds
-from partitioner.profiling.clocks import clock_for
-from partitioner.profiling.machine import (
+from partitioner.execution.optimizers.choice import describe_optimizer, make_optimizer
+from partitioner.execution.stages import Runner
+from partitioner.hardware.clocks import clock_for
+from partitioner.hardware.machine import (
     choose_device,
     describe_machine,
     set_threads,
     settle_allocator,
 )
-from partitioner.profiling.packing import measure_wire
+from partitioner.hardware.out_of_memory import is_out_of_memory
+from partitioner.introspection.sandbox import Sandbox, collector_paused
+from partitioner.introspection.templates import Scope, tensors_in
 from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Rig
-from partitioner.profiling.timing import Measurement, Schedule, Timer
-from partitioner.tracing.optimizers import describe_optimizer, make_optimizer
-from partitioner.tracing.out_of_memory import is_out_of_memory
+from partitioner.profiling.timer import Measurement, Schedule, Timer
+from partitioner.profiling.wire_cost import measure_wire
 from partitioner.tracing.program import Program
-from partitioner.tracing.sandbox import Sandbox, collector_paused
-from partitioner.tracing.stages import Runner
-from partitioner.tracing.templates import Scope, tensors_in
 from partitioner.workloads.batches import find_batch
-from partitioner.workloads.placing import place
-from partitioner.workloads.stepping import enter_mode, move_modules, trace_step
+from partitioner.workloads.placement import place
+from partitioner.workloads.steps import enter_mode, move_modules, trace_step
 from partitioner.workloads.workload import Workload, as_workload
 
 MOST_REPEATS = 10_000

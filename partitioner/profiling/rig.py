@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from partitioner.core.memory import moments
-from partitioner.tracing.optimizer_copies import with_wrapped
-from partitioner.tracing.optimizers import groups_within
+from partitioner.execution.optimizers.choice import groups_within
+from partitioner.execution.optimizers.copies import with_wrapped
+from partitioner.execution.stages import Runner, Shapes, Tensors
 from partitioner.tracing.program import Program
-from partitioner.tracing.stages import Runner, Shapes, Tensors
 
 
 class Probe:

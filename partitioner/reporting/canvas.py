@@ -10,7 +10,7 @@ from matplotlib import font_manager, ticker
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from partitioner.reporting.escaping import one_line, shortened
+from partitioner.reporting.escapes import one_line, shortened
 
 P = ParamSpec("P")
 POINTS = 8

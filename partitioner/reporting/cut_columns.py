@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from partitioner.core.graph import Graph
 from partitioner.core.plan import Plan, Plans
-from partitioner.reporting.grouping import group_nodes
+from partitioner.reporting.node_groups import group_nodes
 
 
 class CutColumn(NamedTuple):

@@ -10,7 +10,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.tabular import Row
 from partitioner.core.units import format_bytes
 from partitioner.reporting.canvas import MACHINE_COLOURS, PaperFigure, label, page, styled
-from partitioner.reporting.grouping import group_nodes
+from partitioner.reporting.node_groups import group_nodes
 
 _MOST_ROWS = 28
 _ROW_IN = 0.135

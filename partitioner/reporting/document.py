@@ -13,7 +13,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.spreadsheets import to_csv
 from partitioner.core.tabular import Row
 from partitioner.core.units import format_rate, format_seconds
-from partitioner.reporting import charts, escaping, exhibits, prose
+from partitioner.reporting import charts, escapes, prose, report_tables
 from partitioner.reporting.canvas import PaperFigure
 from partitioner.reporting.diagram import diagram, diagram_rows
 from partitioner.reporting.folder import write_folder
@@ -39,7 +39,7 @@ class Report:
             f"{key}-{k + 1}" if slugs.count(key) > 1 else key for k, key in enumerate(slugs)
         ]
         self.figures: dict[str, PaperFigure] = {}
-        self.tables: dict[str, Table] = {"best": exhibits.best_cuts(studies)}
+        self.tables: dict[str, Table] = {"best": report_tables.best_cuts(studies)}
         self.methods = prose.methods(studies)
         self._captions: dict[str, str] = {}
         self._data: dict[str, list[Row]] = {}
@@ -47,7 +47,7 @@ class Report:
             self._add_details(studies[0])
         else:
             self.tables |= {
-                f"sweep-{key}": exhibits.regions(s)
+                f"sweep-{key}": report_tables.regions(s)
                 for key, s in zip(self._keys, studies, strict=True)
             }
         self._add_speedups()
@@ -73,24 +73,27 @@ class Report:
 
     def _add_details(self, study: Study) -> None:
         name = study.case.name
-        provenance = exhibits.provenance(study)
+        provenance = report_tables.provenance(study)
         first = study.answers[0]
         shown = []
         every = []
         for k, answer in enumerate(study.answers):
-            table = self.tables[f"cuts-{prose.slug(answer.link_name)}"] = exhibits.cuts(study, k)
+            table = self.tables[f"cuts-{prose.slug(answer.link_name)}"] = report_tables.cuts(
+                study, k
+            )
             shown += [{"link": answer.link_name} | row for row in table.data]
             every += [
-                {"link": answer.link_name} | row for row in exhibits.cuts(study, k, every=True).data
+                {"link": answer.link_name} | row
+                for row in report_tables.cuts(study, k, every=True).data
             ]
         caption = (
-            f"{name}: predicted latency at {exhibits.cut_scope(study)}. Transfer includes round "
+            f"{name}: predicted latency at {report_tables.cut_scope(study)}. Transfer includes round "
             f"trips and packing. {provenance}"
         )
         self._add("cuts", charts.cuts(study), caption, shown)
         self._data["every-cut"] = every
 
-        table = self.tables["layers"] = exhibits.layers(study)
+        table = self.tables["layers"] = report_tables.layers(study)
         sampled = any(key.endswith("_q1_s") for row in table.data for key in row)
         self._add(
             "layers",
@@ -99,9 +102,11 @@ class Report:
             table.data,
         )
 
-        self.tables["sweep"] = exhibits.regions(study)
-        caption = f"{name}: predicted latency against the uplink. {exhibits.sweep_terms(study)}"
-        self._add("bandwidth", charts.bandwidth(study), caption, exhibits.curve(study))
+        self.tables["sweep"] = report_tables.regions(study)
+        caption = (
+            f"{name}: predicted latency against the uplink. {report_tables.sweep_terms(study)}"
+        )
+        self._add("bandwidth", charts.bandwidth(study), caption, report_tables.curve(study))
 
         rows = diagram_rows(study.graph, first.best)
         caption = (
@@ -111,7 +116,7 @@ class Report:
         self._add("graph", diagram(rows, first.best, self._recipe.width_in), caption, rows)
 
         if study.fronts:
-            table = self.tables["front"] = exhibits.front(study)
+            table = self.tables["front"] = report_tables.front(study)
             self._add("front", charts.front(study), table.caption, table.rows())
 
     def _add_speedups(self) -> None:
@@ -139,9 +144,9 @@ class Report:
             texts[f"tables/{name}.md"] = table.to_markdown()
             texts[f"tables/{name}.csv"] = table.to_csv()
         texts["methods.tex"] = (
-            f"{{\\emergencystretch=3em\n{escaping.latex_breakable(self.methods)}\\par}}\n"
+            f"{{\\emergencystretch=3em\n{escapes.latex_breakable(self.methods)}\\par}}\n"
         )
-        texts["methods.md"] = escaping.markdown(self.methods) + "\n"
+        texts["methods.md"] = escapes.markdown(self.methods) + "\n"
         texts["macros.tex"] = prose.macros(self._studies, self._keys)
         texts["index.html"] = self._page(pictures)
         versions = {
@@ -169,7 +174,7 @@ class Report:
         sliders = [
             {
                 "name": study.case.name,
-                "terms": exhibits.sweep_terms(study),
+                "terms": report_tables.sweep_terms(study),
                 "start": sum(
                     plan.link.uplink_bps < self._recipe.links[0].uplink_bps for plan in study.curve
                 ),
@@ -189,7 +194,7 @@ class Report:
             trim_blocks=True,
             keep_trailing_newline=True,
         )
-        environment.filters["latex"] = escaping.latex_breakable
+        environment.filters["latex"] = escapes.latex_breakable
         title = (
             self._recipe.cases[0].name
             if len(self._studies) == 1

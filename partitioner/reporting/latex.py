@@ -1,6 +1,6 @@
 """A table as booktabs floats that fit the page and need no other package."""
 
-from partitioner.reporting import escaping
+from partitioner.reporting import escapes
 from partitioner.reporting.table import Table
 
 # The narrower of the two styles' columns and pages, in ems of 8 pt.
@@ -38,7 +38,7 @@ def to_latex(table: Table, label: str, *, wide: bool) -> str:
 
     def line(cells: list[str]) -> str:
         parts = (
-            f"\\raggedright {escaping.latex_breakable(c)}" if w else escaping.latex(c)
+            f"\\raggedright {escapes.latex_breakable(c)}" if w else escapes.latex(c)
             for c, w in zip(cells, wraps, strict=True)
         )
         return " & ".join(parts) + (" \\tabularnewline\n" if wraps[-1] else " \\\\\n")
@@ -48,7 +48,7 @@ def to_latex(table: Table, label: str, *, wide: bool) -> str:
     environment = "table*" if wide else "table"
     floats = []
     for start in range(0, len(body), _ROWS_IN_A_FLOAT):
-        caption = f"\\caption{{{escaping.latex_breakable(table.caption)}}}\n\\label{{{label}}}"
+        caption = f"\\caption{{{escapes.latex_breakable(table.caption)}}}\n\\label{{{label}}}"
         if start:
             caption = f"\\caption{{Table~\\ref{{{label}}}, continued.}}"
         floats.append(

@@ -7,7 +7,7 @@ from partitioner.core.options import Options
 from partitioner.core.profile import Method, Profile
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.core.verification import Verification
-from partitioner.reporting import escaping
+from partitioner.reporting import escapes
 from partitioner.reporting.study import BASELINES, Answer, Study
 from partitioner.reporting.summaries import verification_lines, verification_link
 from partitioner.reporting.table import format_value
@@ -175,7 +175,7 @@ def _headlines(answer: Answer) -> dict[str, str]:
 
 def _set(text: str) -> str:
     """As LaTeX, with a number and its unit on one line."""
-    return re.sub(r"^([\d.]+) ", r"\1~", escaping.latex_breakable(text))
+    return re.sub(r"^([\d.]+) ", r"\1~", escapes.latex_breakable(text))
 
 
 def slug(name: str) -> str:

@@ -10,9 +10,9 @@ from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, Sweep
 from partitioner.planning.alternatives import pareto_front
 from partitioner.planning.problem import Problem
-from partitioner.planning.sweeping import sweep
+from partitioner.planning.switch_points import sweep
 from partitioner.reporting.cut_columns import CutColumn, cut_columns
-from partitioner.reporting.grouping import Group, group_nodes
+from partitioner.reporting.node_groups import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
 from partitioner.reporting.table import short_number
 

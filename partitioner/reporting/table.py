@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from partitioner.core.spreadsheets import to_csv
 from partitioner.core.tabular import Row, Tabular
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
-from partitioner.reporting import escaping
+from partitioner.reporting import escapes
 
 Kind = Literal["text", "seconds", "bytes", "rate", "joules", "factor", "percent", "small"]
 
@@ -76,7 +76,7 @@ class Table(Tabular):
         """Aligned columns, with a unit on each value."""
         body = [[format_value(row.get(c.key), c.kind) for c in self.columns] for row in self.data]
         lines = [
-            [escaping.one_line(cell) for cell in line]
+            [escapes.one_line(cell) for cell in line]
             for line in ([c.title for c in self.columns], *body)
         ]
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
@@ -116,8 +116,8 @@ class Table(Tabular):
         titles, body = self.printed()
         rule = ["---" if column.kind == "text" else "---:" for column in self.columns]
         header, *rows = (
-            [*map(escaping.markdown, line)]
+            [*map(escapes.markdown, line)]
             for line in ([" ".join(t).strip() for t in titles], *body)
         )
         lines = (f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
-        return f"{escaping.markdown(self.caption)}\n\n{''.join(lines)}"
+        return f"{escapes.markdown(self.caption)}\n\n{''.join(lines)}"

@@ -1,1 +1,1 @@
-"""Running a split across two machines, and checking a plan against it."""
+"""Running a split across two machines."""

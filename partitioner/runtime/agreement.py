@@ -13,13 +13,13 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
-from partitioner.core.comparing import difference
+from partitioner.core.differences import difference
 from partitioner.core.errors import PartitionerError, some_of
 from partitioner.core.graph import Graph, without_wrappers
+from partitioner.execution.cuts import check_stages
+from partitioner.execution.optimizers.choice import make_optimizer, settings_by_parameter
+from partitioner.introspection.modules import packed_weights
 from partitioner.runtime.protocol import Blueprint, Mark, Open, Updates, Weights
-from partitioner.tracing.cutting import check_stages
-from partitioner.tracing.layers import packed_weights
-from partitioner.tracing.optimizers import make_optimizer, settings_by_parameter
 
 _DECIMAL = re.compile(r"\d+\.\d+")
 _PARTS = 4

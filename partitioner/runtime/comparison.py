@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 from partitioner.core.graph import LOSS
+from partitioner.execution.stages import Runner, Shapes, Tensors
+from partitioner.execution.undo import Undo
+from partitioner.introspection.places import Roots
+from partitioner.introspection.sandbox import RandomState
 from partitioner.runtime.agreement import refuse
 from partitioner.runtime.division import Division
 from partitioner.runtime.predictable import Predictable
 from partitioner.runtime.protocol import Sampled
-from partitioner.tracing.places import Roots
 from partitioner.tracing.program import Program
-from partitioner.tracing.sandbox import RandomState
-from partitioner.tracing.stages import Runner, Shapes, Tensors
-from partitioner.tracing.undo import Undo
 
 # Some values of each tensor, by its index in the graph.
 Samples = dict[int, list[float]]
@@ -51,8 +51,8 @@ def sample_stage(
     """Samples of what the server's stage reads and makes, and its nodes that drew at random."""
     program = division.program
     samples = {int(name): _sample(inputs[slot]) for name, slot in division.up.items()}
-    own_generators = {s for r in division.residents if r.is_generator for s in r.steps}
-    drew = {n for n in division.remote.nodes if own_generators & set(program.units[n].steps)}
+    own_generators = {s for r in division.residents if r.is_generator for s in r.actions}
+    drew = {n for n in division.remote.nodes if own_generators & set(program.units[n].actions)}
     generators = [RandomState()]
     loss_node = program.graph.index[LOSS] if division.loss_is_remote else None
     at_the_loss: Tensors = {}
@@ -72,7 +72,7 @@ def sample_stage(
     if loss_node is None:
         return Sampled(samples, {}, {}), drew
     gradients = _sample_gradients(program, loss_node, owner, roots, at_the_loss, shapes)
-    return Sampled(samples, gradients, division.remote_steps[-1].code), drew
+    return Sampled(samples, gradients, division.remote_actions[-1].code), drew
 
 
 def _sample_gradients(

@@ -12,15 +12,15 @@ from partitioner.core.plan import Plan
 from partitioner.core.precision import exact_tensors
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
+from partitioner.execution.cuts import CutChoice, same_cut, stages_at
+from partitioner.execution.route import Call, Route
+from partitioner.execution.stages import Runner, Shapes, Tensors
+from partitioner.introspection.modules import Names, is_predictable, is_scripted
+from partitioner.introspection.places import LOSS, MODEL, Place, Roots, walk
+from partitioner.introspection.templates import ModuleTensor, OtherPath, Scope, Submodule
 from partitioner.runtime.logs import logs_of
 from partitioner.runtime.protocol import Blueprint
 from partitioner.runtime.traced import TracedMode, TracedWorkload
-from partitioner.tracing.cutting import Cut, same_cut, stages_at
-from partitioner.tracing.layers import Names, is_predictable, is_scripted
-from partitioner.tracing.places import LOSS, MODEL, Place, Roots, walk
-from partitioner.tracing.route import Call, Route
-from partitioner.tracing.stages import Runner, Shapes, Tensors
-from partitioner.tracing.templates import OtherPath, Scope, State, Submodule
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31
@@ -71,12 +71,12 @@ class Division(Route):
     def _describe_the_servers_state(self) -> None:
         program = self.program
         recording = self.program.recording
-        self.remote_steps = [s for node in self.remote.nodes for s in program.units[node].steps]
-        sources = (program.values[slot].source for s in self.remote_steps for slot in s.reads)
+        self.remote_actions = [s for node in self.remote.nodes for s in program.units[node].actions]
+        sources = (program.values[slot].source for s in self.remote_actions for slot in s.reads)
         # Tensors that are neither parameters nor buffers.
         self.constants = [source for source in sources if isinstance(source, torch.Tensor)]
-        own = set(self.remote_steps)
-        self.residents = [r for r in recording.residents if not own.isdisjoint(r.steps)]
+        own = set(self.remote_actions)
+        self.residents = [r for r in recording.residents if not own.isdisjoint(r.actions)]
         self.logs = logs_of(self.residents)
         kept = [r for r in self.residents if r.place.root in (MODEL, LOSS) and not r.is_generator]
         self.read_state = [resident.place for resident in kept if resident.is_read]
@@ -85,15 +85,15 @@ class Division(Route):
         written = self._buffers_among(self.remote.changing)
         self.server_state: list[Place] = [*self.read_state, *self.write_only_state, *written]
         self.writes_weights = len(written) < len(self.remote.changing)
-        # Those that a step is handed, where others lie in a module that is called whole.
+        # Those that an action is handed, where others lie in a module that is called whole.
         self.loose_buffers = self._buffers_among(self.remote.members)
 
-    def _buffers_among(self, members: Iterable[State | Submodule]) -> list[Place]:
+    def _buffers_among(self, members: Iterable[ModuleTensor | Submodule]) -> list[Place]:
         tree = Scope(self.program.recording.model, {}, {})
         return [
             self.place_at(state.path[:-1]).child("_buffers").child(state.path[-1])
             for state in members
-            if isinstance(state, State)
+            if isinstance(state, ModuleTensor)
             and state.path[-1] in (module := tree.module(state.path[:-1]))._buffers
             and not is_predictable(module)
         ]
@@ -156,9 +156,11 @@ class Division(Route):
             for member in (member.fill(tree) for member in runner.members):
                 if isinstance(member, nn.Module):
                     found += [*member.parameters(), *member.buffers()]
-            steps = (step for node in runner.nodes for step in program.units[node].steps)
-            for source in (program.values[slot].source for step in steps for slot in step.reads):
-                if isinstance(source, State):
+            actions = (action for node in runner.nodes for action in program.units[node].actions)
+            for source in (
+                program.values[slot].source for action in actions for slot in action.reads
+            ):
+                if isinstance(source, ModuleTensor):
                     found.append(source.fill(tree))
                 elif isinstance(source, nn.Parameter):
                     found.append(source)
@@ -214,7 +216,7 @@ class Division(Route):
         )
 
 
-def divide(traced: TracedWorkload, at: Cut, mode: Mode) -> dict[Mode, Division]:
+def divide(traced: TracedWorkload, at: CutChoice, mode: Mode) -> dict[Mode, Division]:
     """A client's divisions.
 
     One that trains can evaluate too: at the same cut if eval mode has it, or else on the device.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from partitioner.introspection.places import Outside
 from partitioner.runtime.values import Reader, Unsendable, Writer
-from partitioner.tracing.places import Outside
 from partitioner.tracing.state import Resident
 
 Logs = dict[str, list[Any]]

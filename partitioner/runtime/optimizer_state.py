@@ -16,9 +16,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
+from partitioner.execution.optimizers.choice import is_torchs, own_options
+from partitioner.execution.optimizers.copies import states_of
 from partitioner.runtime.agreement import named_state, refuse
-from partitioner.tracing.optimizer_copies import states_of
-from partitioner.tracing.optimizers import is_torchs, own_options
 
 State = dict[torch.Tensor, dict[str, Any]]
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}

@@ -7,10 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
-from partitioner.runtime.changes import RECONNECT
+from partitioner.execution.optimizers.choice import own_options, refuse_hooks
+from partitioner.execution.optimizers.copies import states_of, with_wrapped
+from partitioner.runtime.client.changes import RECONNECT
 from partitioner.runtime.optimizer_state import read_state
-from partitioner.tracing.optimizer_copies import states_of, with_wrapped
-from partitioner.tracing.optimizers import own_options, refuse_hooks
 
 
 class OptimizerWatch:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from partitioner.tracing.sandbox import RandomState
+from partitioner.introspection.sandbox import RandomState
 
 # In each of these, the only float among the positional arguments is a rate of dropout.
 _WITH_DROPOUT = {

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import places
+from partitioner.introspection.looks import Look, looks_within
+from partitioner.introspection.modules import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
+from partitioner.introspection.places import MISSING, Outside, Place, Roots
+from partitioner.introspection.templates import Submodule
 from partitioner.runtime.division import Division
-from partitioner.tracing import places
-from partitioner.tracing.layers import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
-from partitioner.tracing.looks import Look, looks_within
-from partitioner.tracing.places import MISSING, Outside, Place, Roots
-from partitioner.tracing.steps import Step
-from partitioner.tracing.templates import Submodule
+from partitioner.tracing.actions import Action
 
 
 def remote_modules(
@@ -55,8 +55,8 @@ def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
                 if key not in TORCHS_OWN and isinstance(value, (dict, *places.SEQUENCES)):
                     looks += looks_within(place.child(key), value)
     for division in divisions:
-        for step in division.remote_steps:
-            looks += _again(division.program.recording.settings.get(step, ()), roots)
+        for action in division.remote_actions:
+            looks += _again(division.program.recording.settings.get(action, ()), roots)
         looks += (_look_at_entry(place, roots) for place in division.loose_buffers)
         for place in division.server_state:
             if place.holder(roots) is not MISSING:
@@ -81,22 +81,22 @@ def _again(looks: Iterable[Look], roots: Roots) -> Iterator[Look]:
             yield now
 
 
-def is_shared(division: Division, step: Step) -> bool:
-    """Whether the step reaches the model by a global or a closure, and so not a client's copy."""
-    looks = division.program.recording.settings.get(step, ())
+def is_shared(division: Division, action: Action) -> bool:
+    """Whether the action reaches the model by a global or a closure, and so not a client's copy."""
+    looks = division.program.recording.settings.get(action, ())
     return any(isinstance(k.place.root, Outside) and isinstance(k.holder, nn.Module) for k in looks)
 
 
 def check_state_is_the_clients(division: Division) -> None:
     """Raise if the server would keep state outside the client's own copy of the model."""
     for resident in division.residents:
-        if adding := [step for step in resident.steps if step.adds_hooks]:
+        if adding := [action for action in resident.actions if action.adds_hooks]:
             raise PartitionerError(
                 f"{adding[0].name} adds hooks as it runs, and notes that it has. Call the model "
                 "once on the example, on both sides, before serving and connecting."
             )
         is_global = isinstance(resident.place.root, Outside)
-        shared = [step for step in resident.steps if is_global or is_shared(division, step)]
+        shared = [action for action in resident.actions if is_global or is_shared(division, action)]
         if shared and not resident.is_harmless:
             raise PartitionerError(
                 f"{shared[0].name} changes {resident.place.name} by way of a global or a closure. "

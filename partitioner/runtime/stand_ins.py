@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.layers import operation_name
-from partitioner.tracing.places import rebuild
+from partitioner.introspection.modules import operation_name
+from partitioner.introspection.places import rebuild
 
 # True where a fetch could never be answered: on a server's own thread, in a client's process.
 NO_FETCHING = ContextVar("NO_FETCHING", default=False)

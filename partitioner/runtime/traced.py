@@ -9,19 +9,19 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
+from partitioner.execution.optimizers.choice import make_optimizer, refuse_hooks
+from partitioner.introspection.modules import unwrap
+from partitioner.introspection.places import LOSS, MODEL, Roots
+from partitioner.introspection.sandbox import Sandbox, collector_paused
+from partitioner.introspection.templates import holes
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.protocol import Updates, Weights
 from partitioner.runtime.values import Vocabulary, vocabulary_of
-from partitioner.tracing.attributes import LATE_SWITCH
-from partitioner.tracing.layers import unwrap
-from partitioner.tracing.optimizers import make_optimizer, refuse_hooks
-from partitioner.tracing.places import LOSS, MODEL, Roots
+from partitioner.tracing.api import Detour
+from partitioner.tracing.declarations import node_settings
 from partitioner.tracing.program import Program
-from partitioner.tracing.router import Detour
-from partitioner.tracing.sandbox import Sandbox, collector_paused
-from partitioner.tracing.settings import node_settings
-from partitioner.tracing.templates import holes
-from partitioner.workloads.stepping import enter_mode, trace_step
+from partitioner.tracing.recorder.attributes import LATE_SWITCH
+from partitioner.workloads.steps import enter_mode, trace_step
 from partitioner.workloads.workload import Workload
 
 

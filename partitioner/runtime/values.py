@@ -20,9 +20,9 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.units import format_dtype
+from partitioner.introspection import places
+from partitioner.introspection.places import ARGUMENTS, LOSS, MISSING, MODEL, Place, Roots
 from partitioner.runtime.protocol import Address
-from partitioner.tracing import places
-from partitioner.tracing.places import ARGUMENTS, LOSS, MISSING, MODEL, Place, Roots
 
 Tree = Any
 Vocabulary = dict[str, Any]

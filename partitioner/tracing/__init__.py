@@ -1,1 +1,1 @@
-"""From a model to a graph, and from a model and a cut to its halves."""
+"""From one real run of a model to a graph."""

@@ -1,35 +1,41 @@
-"""Tracing and splitting, as users call them."""
+"""Tracing a model, as users and the other packages call it."""
 
-import functools
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
-from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph
-from partitioner.core.plan import Plan
-from partitioner.tracing.attempt import Subject
-from partitioner.tracing.cutting import (
-    Cut,
-    Homes,
-    no_such_cut,
-    private_results,
-    same_cut,
-    stages_at,
-)
-from partitioner.tracing.halves import Half, make_halves, paths_used, take_on
+from partitioner.introspection.modes import switch
+from partitioner.introspection.places import Place
+from partitioner.introspection.sandbox import Sandbox, collector_paused
 from partitioner.tracing.inputs import as_arguments
-from partitioner.tracing.layers import unwrap
-from partitioner.tracing.modes import switch
-from partitioner.tracing.places import MODEL
 from partitioner.tracing.program import Program
-from partitioner.tracing.relay import Relay
-from partitioner.tracing.route import Route
-from partitioner.tracing.router import Detour, Router
-from partitioner.tracing.running import record, record_this_call
-from partitioner.tracing.sandbox import Sandbox, collector_paused
+from partitioner.tracing.recorder.attempt import Subject
+from partitioner.tracing.recorder.search import record, record_this_call
+from partitioner.tracing.recording import StatePlaces
+
+
+@dataclass(frozen=True)
+class Detour:
+    """A call that fits no known route: its args, kwargs and labels, and what is known of it.
+
+    `state` and `answers` are as `record_this_call` takes them, and so are `state_values`, which
+    only a server has.
+    """
+
+    call: tuple[Any, Any, Any]
+    state: StatePlaces
+    answers: Mapping[str, Sequence[Any]]
+    state_values: Mapping[Place, Any] = field(default_factory=dict)
+
+
+def trace_subject(subject: Subject, sandbox: Sandbox, detour: Detour | None = None) -> Program:
+    """The usual call of the subject's model or, with a `detour`, its very next one."""
+    if detour is None:
+        return Program(record(subject, sandbox))
+    return Program(record_this_call(subject, detour.state, detour.state_values, detour.answers))
 
 
 @collector_paused()
@@ -50,97 +56,9 @@ def trace_program(
     with Sandbox(None if training is None else model) as sandbox:
         if training is not None:
             switch(model, sandbox, training=training)
-        if detour is None:
-            return Program(record(subject, sandbox))
-        return Program(record_this_call(subject, detour.state, answers=detour.answers))
+        return trace_subject(subject, sandbox, detour)
 
 
 def trace(model: nn.Module, args: Any = (), kwargs: Any = None) -> Graph:
     """The graph of `model(*args, **kwargs)`, in the model's present train or eval mode."""
     return trace_program(model, args, kwargs).graph
-
-
-@collector_paused()
-def split(model: nn.Module, args: Any = (), kwargs: Any = None, *, at: Cut) -> tuple[Half, ...]:
-    """A head and a tail such that `tail(*head(*args, **kwargs))` is the model.
-
-    `at` is a plan or a node's name. A plan with three stages, or two names, give three modules.
-    They share the model's parameters.
-    """
-    programs = _programs_to_expect(model, args, kwargs)
-    if isinstance(at, Plan):
-        wanted = at.mode == "training"
-        programs.sort(
-            key=lambda p: (p.recording.training != wanted, p.recording.pretends_no_grad == wanted)
-        )
-    return split_programs(programs, stages_at(programs[0].graph, at), at)
-
-
-def split_programs(programs: list[Program], stages: list[list[int]], at: Cut) -> tuple[Half, ...]:
-    """Halves for the cut `stages` of the first program, which also run the others that have it."""
-    model = programs[0].recording.model
-    routes = [_route(programs[0], stages, 0, at)]
-    for other in programs[1:]:
-        if found := same_cut(other, programs[0], stages, at):
-            with suppress(PartitionerError):
-                routes.append(_route(other, found, len(routes), at))
-    router = Router(routes, {MODEL: unwrap(model)}, None)
-    relay = Relay(router)
-    router.retrace = _Retracer(relay, at)
-    return make_halves(model, relay)
-
-
-def _route(program: Program, stages: list[list[int]], number: int, at: Cut) -> Route:
-    return Route(program, stages, number, private_results(program, stages, at))
-
-
-def _programs_to_expect(model: nn.Module, args: Any, kwargs: Any) -> list[Program]:
-    """A trace for each case that is sure to come up, so that copies of the halves have them."""
-    first = trace_program(model, args, kwargs)
-    programs = [first]
-    read_modes = set(first.recording.modes.values())
-    for training in [None, *(mode for mode in (True, False) if read_modes - {mode})]:
-        traced = functools.partial(trace_program, model, args, kwargs, training=training)
-        # If a mode cannot be traced, a call in that mode says why.
-        with suppress(PartitionerError):
-            usual = [first if training is None else traced()]
-            if usual[0].recording.asks_about_gradients:
-                usual.append(traced(no_grad=True))
-            programs += [program for program in usual if program is not first]
-            for recording in (p.recording for p in usual if p.recording.state_values):
-                very_next = Detour((args, kwargs, None), recording.state, {})
-                programs.append(traced(no_grad=recording.pretends_no_grad, detour=very_next))
-    return programs
-
-
-class _Retracer:
-    """Traces a call that fits no known route, and gives the halves their stages of the new one."""
-
-    def __init__(self, relay: Relay, at: Cut) -> None:
-        self._relay = relay
-        self._at = at
-
-    def __call__(self, detour: Detour, number: int) -> Route:
-        first = self._relay.router.first[0]
-        legs = self._relay.legs
-        model = first.program.recording.model
-        no_grad = not torch.is_grad_enabled()
-        for leg in legs:
-            leg.twin.follow(leg.half)
-        homes: Homes = {}
-        for leg in legs:
-            for tensor in (*leg.half.parameters(), *leg.half.buffers()):
-                homes.setdefault(id(tensor), set()).add(leg.position)
-        with Sandbox(model):
-            for leg in reversed(legs):
-                leg.twin.impose(leg.half)
-            program = trace_program(model, *detour.call[:2], no_grad=no_grad, detour=detour)
-        stages = same_cut(program, first.program, first.stages, self._at, homes)
-        route = stages and _route(program, stages, number, self._at)
-        if not route or any(
-            () in paths_used(route, leg.position) and leg.owner is leg.half for leg in legs
-        ):
-            raise no_such_cut(program.graph, "Split it again", first.program.graph, first.stages)
-        for leg in legs:
-            take_on(leg, model, [route], paths_used(route, leg.position))
-        return route

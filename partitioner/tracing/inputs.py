@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
-from partitioner.tracing.layers import is_scripted, unwrap
-from partitioner.tracing.places import MISSING, SEALED, entries, is_holder, same
-from partitioner.tracing.sizes import plain
-from partitioner.tracing.templates import OtherPath, tensors_in
+from partitioner.introspection.modules import is_scripted, unwrap
+from partitioner.introspection.places import MISSING, SEALED, entries, is_holder, same
+from partitioner.introspection.templates import OtherPath, tensors_in
+from partitioner.tracing.formulas import plain
 
 
 def as_arguments(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,8 +1,8 @@
 """From a recording to a graph, in which every valid cut gives the model's own results.
 
-Steps share storage and write to it, and a tensor that crosses is a copy. So each write makes a new
-version of every tensor that views the storage and is read later. The write comes after the earlier
-readers, and stays with the steps that made the views, from their common base on.
+Actions share storage and write to it, and a tensor that crosses is a copy. So each write makes a
+new version of every tensor that views the storage and is read later. The write comes after the
+earlier readers, and stays with the actions that made the views, from their common base on.
 """
 
 import itertools
@@ -16,28 +16,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from partitioner.core.graph import Graph, Node, Tensor, Tie
-from partitioner.core.graph import State as GraphState
+from partitioner.core.graph import Graph, Node, State, Tensor, Tie
 from partitioner.core.units import format_dtype
-from partitioner.tracing.places import ARGUMENTS
+from partitioner.introspection.places import ARGUMENTS
+from partitioner.introspection.templates import ModuleTensor, Slot, holes
+from partitioner.tracing.actions import Action, Decision, attach_hook
+from partitioner.tracing.formulas import Check, Number, measures_in, shapes_in
 from partitioner.tracing.recording import Recording, state_name
-from partitioner.tracing.sizes import Check, Number, measures_in, shapes_in
-from partitioner.tracing.steps import Decision, Step, attach_hook
-from partitioner.tracing.templates import Slot, State, holes
 
 
 @dataclass
 class Unit:
-    """What one node runs. `shapes` are the slots whose shapes its steps and checks read."""
+    """What one node runs. `shapes` are the slots whose shapes its actions and checks read."""
 
-    steps: list[Step]
+    actions: list[Action]
     checks: list[Check] = field(default_factory=list)
     shapes: set[int] = field(default_factory=set)
 
     @property
     def decisions(self) -> list[Any]:
         """What the values of tensors must come to here, for the recorded path to hold."""
-        read = [step.target.expected for step in self.steps if isinstance(step.target, Decision)]
+        read = [
+            action.target.expected for action in self.actions if isinstance(action.target, Decision)
+        ]
         return read + [check.expected for check in self.checks if check.by_data]
 
 
@@ -47,9 +48,11 @@ class Program:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.values = recording.values
-        groups = itertools.groupby(recording.steps, key=lambda step: step.checkpoint or step)
-        self.units = [Unit(list(steps)) for _, steps in groups]
-        self._node_of_step = [node for node, unit in enumerate(self.units) for _ in unit.steps]
+        groups = itertools.groupby(
+            recording.actions, key=lambda action: action.checkpoint or action
+        )
+        self.units = [Unit(list(actions)) for _, actions in groups]
+        self._node_of_action = [node for node, unit in enumerate(self.units) for _ in unit.actions]
         self.input_checks: list[Check] = []
         self.output_slots = _slots_in(recording.output)
         stored = [effect.value for effect in recording.effects]
@@ -84,8 +87,8 @@ class Program:
 
     def maker(self, slot: int) -> int:
         """The node that made a slot, or -1."""
-        step = self.values[slot].maker
-        return -1 if step is None else self._node_of_step[step]
+        action = self.values[slot].maker
+        return -1 if action is None else self._node_of_action[action]
 
     def lineage(self, slot: int) -> list[int]:
         """The slot, then each that it is a view of in turn."""
@@ -96,18 +99,18 @@ class Program:
 
     def state(self, node: int) -> list[torch.Tensor]:
         """The parameters, buffers and constants that a node uses."""
-        steps = self.units[node].steps
-        slots = dict.fromkeys(slot for step in steps for slot in step.reads)
+        actions = self.units[node].actions
+        slots = dict.fromkeys(slot for action in actions for slot in action.reads)
         used = [tensor for slot in slots if (tensor := self.values[slot].tensor) is not None]
-        return used + [tensor for step in steps for tensor in step.packed]
+        return used + [tensor for action in actions for tensor in action.packed]
 
-    def nodes_of(self, steps: Iterable[Step]) -> list[int]:
-        """The nodes that run these steps."""
-        return sorted({self._node_by_step[step] for step in steps})
+    def nodes_of(self, actions: Iterable[Action]) -> list[int]:
+        """The nodes that run these actions."""
+        return sorted({self._node_by_action[action] for action in actions})
 
     @cached_property
-    def _node_by_step(self) -> dict[Step, int]:
-        return dict(zip(self.recording.steps, self._node_of_step, strict=True))
+    def _node_by_action(self) -> dict[Action, int]:
+        return dict(zip(self.recording.actions, self._node_of_action, strict=True))
 
     def last_writer(self, slot: int) -> int:
         """The node that gave a slot its final value, or -1."""
@@ -115,20 +118,20 @@ class Program:
 
     def _follow_data(self) -> None:
         touched: dict[int, set[int]] = defaultdict(set)
-        for node, step in zip(self._node_of_step, self.recording.steps, strict=True):
-            for slot in step.reads:
+        for node, action in zip(self._node_of_action, self.recording.actions, strict=True):
+            for slot in action.reads:
                 touched[self.lineage(slot)[-1]].add(node)
                 if self.values[slot].source is None:
                     self._inputs[node][self._current(slot)] = None
-            if step.target is attach_hook:
-                self._tie([self._current(step.reads[0])[1], node], "are a tensor and its hook")
-            for slot in dict.fromkeys(step.writes):
+            if action.target is attach_hook:
+                self._tie([self._current(action.reads[0])[1], node], "are a tensor and its hook")
+            for slot in dict.fromkeys(action.writes):
                 root = self.lineage(slot)[-1]
                 self._after[node] |= touched[root]
                 if self.values[root].source is None:
                     touched[root] = {node}
                 self._writes[root].append((node, slot))
-            for slot in step.makes:
+            for slot in action.makes:
                 self._writes_seen[slot] = len(self._writes[self.lineage(slot)[-1]])
         self._outputs = [self._current(slot) for slot in self.output_slots]
         # The inputs that the model writes to, and the tensors that its effects store.
@@ -140,9 +143,11 @@ class Program:
         for root, writes in self._writes.items():
             if writes and self.values[root].source is not None:
                 self._tie(list(touched[root]), f"use {self._state_name(root)}, which changes")
-        for node, step in zip(self._node_of_step, self.recording.steps, strict=True):
-            if step.may_alias and self._writes[step.makes[0]]:
-                self._tie([self.maker(step.reads[0]), node], "make a copy that is then overwritten")
+        for node, action in zip(self._node_of_action, self.recording.actions, strict=True):
+            if action.may_alias and self._writes[action.makes[0]]:
+                self._tie(
+                    [self.maker(action.reads[0]), node], "make a copy that is then overwritten"
+                )
 
     def _current(self, slot: int) -> tuple[int, int]:
         """The version of `slot` that a read now gets."""
@@ -165,8 +170,8 @@ class Program:
                 self.units[node].checks.append(check)
                 self.units[node].shapes |= slots
         for node, unit in enumerate(self.units):
-            for step in unit.steps:
-                unit.shapes |= measures_in(step.args) | measures_in(step.kwargs)
+            for action in unit.actions:
+                unit.shapes |= measures_in(action.args) | measures_in(action.kwargs)
             # A number crosses as a tensor, so it is priced, and is private if its source is.
             numbers = sorted(slot for slot in unit.shapes if self.values[slot].is_number)
             self._inputs[node].update(dict.fromkeys(map(self._current, numbers)))
@@ -175,13 +180,13 @@ class Program:
 
     def _tie_shared_state(self) -> None:
         users: dict[int, list[int]] = defaultdict(list)
-        for node, step in zip(self._node_of_step, self.recording.steps, strict=True):
-            for slot in step.reads:
+        for node, action in zip(self._node_of_action, self.recording.actions, strict=True):
+            for slot in action.reads:
                 if self.values[slot].source is not None:
                     users[slot].append(node)
         self._users = users
         for resident in self.recording.residents:
-            nodes = self.nodes_of(resident.steps)
+            nodes = self.nodes_of(resident.actions)
             if resident.is_outside_log:
                 for earlier, later in itertools.pairwise(nodes):
                     self._after[later].add(earlier)
@@ -199,7 +204,9 @@ class Program:
 
     def _state_name(self, slot: int) -> str:
         source = self.values[slot].source
-        return ".".join(source.path) if isinstance(source, State) else "an unregistered tensor"
+        return (
+            ".".join(source.path) if isinstance(source, ModuleTensor) else "an unregistered tensor"
+        )
 
     def _build_graph(self) -> tuple[Graph, list[int]]:
         recording = self.recording
@@ -207,13 +214,13 @@ class Program:
         for name, slot in recording.labels.slots.items():
             inputs[f"{name}#2" if name in inputs else name] = slot
         read = {v for node, versions in enumerate(self._inputs) for v in versions if v[1] != node}
-        made: list[set[int]] = [set(unit.steps[-1].makes) for unit in self.units]
+        made: list[set[int]] = [set(unit.actions[-1].makes) for unit in self.units]
         for slot, node in (*read, *self._outputs, *self._kept):
             if node >= 0:
                 made[node].add(slot)
         names = {(slot, -1): name for name, slot in inputs.items()}
         for node, slots in enumerate(made):
-            name = self.units[node].steps[-1].name
+            name = self.units[node].actions[-1].name
             for k, slot in enumerate(sorted(slots)):
                 names[slot, node] = name if len(slots) == 1 else f"{name}[{k}]"
         index = {version: position for position, version in enumerate(names)}
@@ -225,9 +232,9 @@ class Program:
             parameters: list[torch.Tensor] = [
                 t for t in self.state(node) if isinstance(t, nn.Parameter)
             ]
-            parameters += [tensor for step in unit.steps for tensor in step.packed]
+            parameters += [tensor for action in unit.actions for tensor in action.packed]
             versions = [version for version in self._inputs[node] if version[1] != node]
-            last = unit.steps[-1]
+            last = unit.actions[-1]
             nodes.append(
                 Node(
                     last.name,
@@ -240,7 +247,7 @@ class Program:
                     sum(p.numel() * p.element_size() for p in parameters if id(p) not in counted),
                     bool(parameters),
                     last.mixes and not last.checkpoint,
-                    any(step.magnifies for step in unit.steps),
+                    any(action.magnifies for action in unit.actions),
                 )
             )
             counted.update(map(id, parameters))
@@ -260,7 +267,7 @@ class Program:
 
     def _callers_states(
         self, index: dict[tuple[int, int], int], tensors: list[Tensor]
-    ) -> list[GraphState]:
+    ) -> list[State]:
         """The arguments and attributes that the call changes. `index` finds a version's tensor."""
         recording = self.recording
         inputs = recording.arguments.slots | recording.old_state.slots
@@ -282,7 +289,7 @@ class Program:
             writes = sorted({index[slot, self.last_writer(slot)] for slot in slots})
             if reads or writes:
                 states.append(
-                    GraphState(
+                    State(
                         name,
                         "attribute" if name in attributes else "argument",
                         sum(tensors[tensor].size_bytes for tensor in writes or reads),
@@ -292,7 +299,7 @@ class Program:
                 )
         return states
 
-    def _resident_states(self) -> list[GraphState]:
+    def _resident_states(self) -> list[State]:
         """One for each module that keeps any: its changing buffers and attributes together."""
         sizes_bytes: Counter[str] = Counter()
         nodes: dict[str, set[int]] = defaultdict(set)
@@ -304,9 +311,9 @@ class Program:
         for resident in (r for r in self.recording.residents if not r.is_outside_log):
             name = resident.place.name.rpartition(".")[0] or resident.place.name
             sizes_bytes[name] += resident.size_bytes
-            nodes[name].update(self.nodes_of(resident.steps))
+            nodes[name].update(self.nodes_of(resident.actions))
         return [
-            GraphState(name, "resident", sizes_bytes[name], tuple(sorted(own)))
+            State(name, "resident", sizes_bytes[name], tuple(sorted(own)))
             for name, own in nodes.items()
         ]
 

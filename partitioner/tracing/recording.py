@@ -1,4 +1,4 @@
-"""One run of a model, as steps that can be run again."""
+"""One run of a model, as actions that can be run again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from partitioner.introspection.looks import Look
+from partitioner.introspection.places import ARGUMENTS, MODEL, Place, Roots
+from partitioner.introspection.templates import Path
+from partitioner.tracing.actions import Action, Fact, Value
+from partitioner.tracing.formulas import Check
 from partitioner.tracing.inputs import Pattern, Signature
-from partitioner.tracing.looks import Look
-from partitioner.tracing.places import ARGUMENTS, MODEL, Place, Roots
-from partitioner.tracing.sizes import Check
 from partitioner.tracing.state import Effect, Resident
-from partitioner.tracing.steps import Fact, Step, Value
-from partitioner.tracing.templates import Path
 
 # The places that traced code changes, each with whether it also reads the old value.
 StatePlaces = Mapping[Place, bool]
@@ -25,7 +25,7 @@ class Recording:
 
     model: nn.Module
     values: list[Value]
-    steps: list[Step]
+    actions: list[Action]
     checks: list[Check]
     output: Any
     complete: bool
@@ -42,7 +42,7 @@ class Recording:
     labels: Pattern
     inputs: dict[int, torch.Tensor]
 
-    # What else the steps take for granted. `modes` holds the `training` flag of each module whose
+    # What else the actions take for granted. `modes` holds the `training` flag of each module whose
     # traced code read it, and `dtype_doubt` is a line at which it looked at a dtype.
     modes: dict[Path, bool]
     premises: list[Look]
@@ -53,15 +53,15 @@ class Recording:
     asks_about_gradients: bool
     pretends_no_grad: bool
 
-    # What a call changes. `settings` are the Python values that each whole step only reads.
+    # What a call changes. `settings` are the Python values that each whole action only reads.
     state: StatePlaces
     state_values: dict[Place, Any]
     effects: list[Effect]
     residents: list[Resident]
-    settings: dict[Step, list[Look]]
+    settings: dict[Action, list[Look]]
     changed_buffers: set[int]
     generators: list[torch.Generator]
-    # Why the steps cannot stand in for the model, though they can be timed.
+    # Why the actions cannot stand in for the model, though they can be timed.
     unrepeatable_because: str | None
 
 

@@ -1,15 +1,15 @@
 """The Python values that a run used: which of them are state, and where that lives.
 
-Every use of a holder is a *touch*, by a step that runs whole or by code that was traced through.
+Every use of a holder is a *touch*, by an action that runs whole or by code that was traced through.
 An entry that the run changed is state:
 
-- If only whole steps touch it, they go on keeping it themselves. It is *resident* with them.
+- If only whole actions touch it, they go on keeping it themselves. It is *resident* with them.
 - If only traced code does, it lives with the caller. Its old value is an input of the graph, and an
   *effect* stores the new one after the call.
-- If both do, the steps would miss each other's changes, so the model has to be traced again with
+- If both do, the actions would miss each other's changes, so the model has to be traced again with
   those modules opened, or stay whole.
 
-An entry that traced code only read is a *premise*: the steps hold while it stays the same.
+An entry that traced code only read is a *premise*: the actions hold while it stays the same.
 """
 
 from collections import defaultdict
@@ -17,23 +17,23 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from partitioner.tracing.bytecode import Use
-from partitioner.tracing.looks import Look
-from partitioner.tracing.places import ARGUMENTS, GENERATORS, MISSING, Place, rebuild
-from partitioner.tracing.sizes import plain
-from partitioner.tracing.steps import Step
+from partitioner.introspection.bytecode import Use
+from partitioner.introspection.looks import Look
+from partitioner.introspection.places import ARGUMENTS, GENERATORS, MISSING, Place, rebuild
+from partitioner.tracing.actions import Action
+from partitioner.tracing.formulas import plain
 
 
 @dataclass(eq=False)
 class Touch:
     """Some code had these entries before it, and `changed` those keys.
 
-    `step` is the step that will do so itself, if the code was folded into one. It is `blind` if it
-    set an attribute without reading it.
+    `action` is the action that will do so itself, if the code was folded into one. It is `blind` if
+    it set an attribute without reading it.
     """
 
     look: Look
-    step: Step | None = None
+    action: Action | None = None
     changed: set[Any] = field(default_factory=set)
     blind: bool = False
     use: Use = Use.READS
@@ -62,14 +62,14 @@ class Changed:
         return self.touches[0].look.entries.get(self.key, MISSING)
 
     @property
-    def steps(self) -> list[Step]:
-        """The whole steps among those that touched it."""
-        return list(dict.fromkeys(touch.step for touch in self.touches if touch.step))
+    def actions(self) -> list[Action]:
+        """The whole actions among those that touched it."""
+        return list(dict.fromkeys(touch.action for touch in self.touches if touch.action))
 
     @property
     def is_traced(self) -> bool:
         """Whether traced code touched it."""
-        return any(touch.step is None for touch in self.touches)
+        return any(touch.action is None for touch in self.touches)
 
     @property
     def is_only_appended_to(self) -> bool:
@@ -97,17 +97,17 @@ class Effect:
 
 @dataclass(frozen=True)
 class Resident:
-    """State that whole steps keep themselves."""
+    """State that whole actions keep themselves."""
 
     place: Place
-    steps: list[Step]
+    actions: list[Action]
     size_bytes: int
     is_read: bool
     # It is a log that holds no tensor.
     is_plain_log: bool
     # It is a generator of random numbers. Each side draws from its own.
     is_generator: bool
-    # It is a log outside the model. Its steps keep their order, but need not stay together.
+    # It is a log outside the model. Its actions keep their order, but need not stay together.
     is_outside_log: bool
 
     @property
@@ -143,7 +143,7 @@ def unchanged_looks(
     for touch in touches:
         look = touch.look
         # Traced code is not run again, so it must be known to store what is there already.
-        is_log = touch.use is Use.APPENDS or (touch.use is Use.STORES and touch.step)
+        is_log = touch.use is Use.APPENDS or (touch.use is Use.STORES and touch.action)
         if is_log or look.place.root == ARGUMENTS or isinstance(look.holder, GENERATORS):
             continue
         if known := merged.get(id(look.holder)):

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from partitioner.introspection.templates import Scope, Submodule, tensors_in
 from partitioner.tracing.inputs import batch_size_of
 from partitioner.tracing.program import Program
-from partitioner.tracing.templates import Scope, Submodule, tensors_in
-from partitioner.workloads.stepping import traced_on_cpu
+from partitioner.workloads.steps import traced_on_cpu
 from partitioner.workloads.workload import Workload
 
 _IMAGE_AXES = 4
@@ -75,14 +75,14 @@ def _is_sequence_first(layer: nn.Module) -> bool:
 def _batch_fed(program: Program) -> int | None:
     """The batch of the first sequence layer. A packed or an unbatched sequence shows none."""
     recording = program.recording
-    for step in recording.steps:
-        if not isinstance(step.target, Submodule) or not step.is_layer:
+    for action in recording.actions:
+        if not isinstance(action.target, Submodule) or not action.is_layer:
             continue
         # A transformer's layer has the layout of the attention inside it.
-        parts = step.target.fill(Scope(recording.model, {}, {})).modules()
+        parts = action.target.fill(Scope(recording.model, {}, {})).modules()
         layer = next((part for part in parts if isinstance(part, _SEQUENCE_LAYERS)), None)
         if layer is not None:
-            shape = recording.values[step.reads[0]].shape
+            shape = recording.values[action.reads[0]].shape
             if len(shape) != (2 if isinstance(layer, nn.RNNCellBase) else 3):
                 return None
             return shape[1] if _is_sequence_first(layer) else shape[0]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection.modules import unwrap
 from partitioner.tracing.inputs import as_arguments
-from partitioner.tracing.layers import unwrap
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@ import random
 
 import numpy as np
 import pytest
-from scipy.optimize import Bounds, OptimizeResult, milp
+from scipy import optimize
+from scipy.optimize import Bounds, OptimizeResult
 
 import partitioner as pt
-from partitioner.planning import branching, program, search
 from partitioner.planning.api import pose
+from partitioner.planning.solvers import branch_and_bound, milp, search
 from tests.planning.random_problems import (
     every_cut,
     labels_are_private,
@@ -22,7 +23,7 @@ def solver(request, monkeypatch):
     """Small graphs have few cuts, so the other solvers get a turn only if listing is off."""
     if request.param == "searched":
         monkeypatch.setattr(search, "list_cuts", lambda *_: None)
-        monkeypatch.setattr(branching, "SMALL_ENOUGH", 3)
+        monkeypatch.setattr(branch_and_bound, "SMALL_ENOUGH", 3)
 
 
 def close(value):
@@ -82,7 +83,7 @@ def test_constraints_between_two_machines(solver, objective):
 @pytest.mark.parametrize("objective", ["latency", "energy", "throughput"])
 @pytest.mark.parametrize(("machines", "u_shape"), [(3, False), (2, True), (3, True)])
 def test_constraints_with_more_stages(monkeypatch, objective, machines, u_shape):
-    monkeypatch.setattr(branching, "SMALL_ENOUGH", 6)
+    monkeypatch.setattr(branch_and_bound, "SMALL_ENOUGH", 6)
     for seed in range(50):
         check_combination(seed, objective, machines, u_shape)
 
@@ -95,9 +96,9 @@ def test_a_wrong_proof_of_the_integer_solver_is_caught(monkeypatch, claim):
         if options["presolve"]:
             # With the objective held at its worst, any placement that fits is called optimal.
             bounds = Bounds(np.where(price > 0, bounds.ub, bounds.lb), bounds.ub)
-        return milp(price, bounds=bounds, options=options, **rest)
+        return optimize.milp(price, bounds=bounds, options=options, **rest)
 
-    monkeypatch.setattr(program, "milp", faulty)
+    monkeypatch.setattr(milp, "milp", faulty)
     for seed in range(40):
         check_combination(seed, "throughput", 3, u_shape=False)
 

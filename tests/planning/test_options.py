@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 import partitioner as pt
 from partitioner.core.profile import Timing
-from partitioner.planning import search
+from partitioner.planning.solvers import search
 from partitioner.reporting.summaries import plan_lines
 from tests.planning.random_problems import random_link, random_profiles
 

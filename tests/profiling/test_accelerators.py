@@ -5,9 +5,9 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import partitioner as pt
+from partitioner.hardware.out_of_memory import is_out_of_memory
 from partitioner.profiling.rig import Rig
-from partitioner.tracing.out_of_memory import is_out_of_memory
-from partitioner.workloads.placing import place
+from partitioner.workloads.placement import place
 
 META = torch.device("meta")
 

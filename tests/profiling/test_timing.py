@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import partitioner as pt
-from partitioner.profiling import calibration, profiler
-from partitioner.profiling.clocks import Clock, EventClock
+from partitioner.hardware.clocks import Clock, EventClock
+from partitioner.profiling import corrections, profiler
 from partitioner.reporting.breakdown import cut_table
 from partitioner.reporting.findings import findings
 
@@ -250,9 +250,9 @@ def test_noisy_direct_timings_never_give_a_negative_node():
     rng = np.random.default_rng(0)
     for _ in range(200):
         node_s = rng.exponential(size=12) * rng.integers(0, 2, 12)
-        lengths = [12, *calibration.lengths_to_time(node_s)]
+        lengths = [12, *corrections.lengths_to_time(node_s)]
         alone_s = {length: rng.exponential(size=3) for length in lengths}
-        assert (calibration.corrected(node_s, alone_s, 0.05) >= 0).all()
+        assert (corrections.corrected(node_s, alone_s, 0.05) >= 0).all()
 
 
 def test_cumulative_cost_never_falls_under_noise(machine):

@@ -14,11 +14,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.runtime import heartbeat, session
-from partitioner.runtime.connection import Connection, NoAnswer
-from partitioner.runtime.pacing import PacedLink
-from partitioner.runtime.seats import Seats
+from partitioner.runtime import heartbeat
+from partitioner.runtime.server import session
+from partitioner.runtime.server.seats import Seats
+from partitioner.verification.paced_link import PacedLink
 from partitioner.wire import transport
+from partitioner.wire.connection import Connection, NoAnswer
 from tests.runtime.test_remote import batches, small, train_unsplit
 
 CUTS = ["1", ["0", "4"]]

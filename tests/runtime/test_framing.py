@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from partitioner.core.errors import PartitionerError
+from partitioner.execution.messages import decode, encode
 from partitioner.wire import framing
-from partitioner.wire.codec import decode, encode
 from partitioner.wire.transport import gather
 
 BASE = torch.arange(30.0).view(2, 3, 5)

@@ -14,8 +14,8 @@ from partitioner.core.graph import Tensor
 from partitioner.core.library import shipped_profiles
 from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.units import format_dtype
-from partitioner.runtime import tail
-from partitioner.wire.codec import decode, encode
+from partitioner.execution.messages import decode, encode
+from partitioner.runtime.client import tail
 from partitioner.wire.transport import gather, size_bytes
 from tests.tracing.awkward import with_forward
 

@@ -19,12 +19,12 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import partitioner as pt
+from partitioner.execution.messages import decode, encode
+from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.agreement import check_weights, fingerprint
-from partitioner.runtime.connection import NoAnswer
-from partitioner.runtime.pacing import PacedLink
-from partitioner.runtime.session import Session
-from partitioner.tracing.templates import tensors_in
-from partitioner.wire.codec import decode, encode
+from partitioner.runtime.server.session import Session
+from partitioner.verification.paced_link import PacedLink
+from partitioner.wire.connection import NoAnswer
 from partitioner.wire.transport import size_bytes
 from tests.splitting import fresh
 from tests.tracing.awkward import MODELS, padded_encoder

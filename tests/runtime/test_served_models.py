@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.runtime import plans, server
-from partitioner.runtime.bench import Bench
+from partitioner.runtime.client import plans
+from partitioner.runtime.server import server
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.verification.bench import Bench
 from tests.runtime.test_remote import assert_trains_as_unsplit, batches, small, train_unsplit
 
 

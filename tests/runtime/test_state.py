@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
+from partitioner.execution.messages import encode
 from partitioner.runtime.protocol import Entry, Put
-from partitioner.wire.codec import encode
 from tests import patterns
 from tests.tracing.awkward import with_forward
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.tracing import running
+from partitioner.introspection.sandbox import RandomState
 from partitioner.tracing.inputs import device_for
-from partitioner.tracing.sandbox import RandomState
+from partitioner.tracing.recorder import search
 from tests.tracing.awkward import with_forward
 
 X = torch.linspace(-1, 1, 24).view(4, 6)
@@ -63,7 +63,7 @@ def test_a_size_in_a_message_costs_no_trace(monkeypatch):
 
     model = nested(forward)
     head, tail = pt.split(model, (torch.ones(2, 3, 6),), at="1.a")
-    monkeypatch.setattr(running, "run_once", None)
+    monkeypatch.setattr(search, "run_once", None)
     assert_close(tail(*head(torch.ones(7, 5, 6))), model(torch.ones(7, 5, 6)))
 
 

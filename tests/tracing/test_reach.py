@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.tracing import running
+from partitioner.tracing.recorder import search
 from tests.tracing.awkward import with_forward
 
 X = torch.linspace(-1, 1, 24).view(4, 6)
@@ -41,8 +41,8 @@ def assert_follows(model, change, at="a"):
 @pytest.fixture
 def traces(monkeypatch):
     """Gains an entry for each run of the model under the tracer."""
-    runs, run_once = [], running.run_once
-    monkeypatch.setattr(running, "run_once", lambda *a: runs.append(1) or run_once(*a))
+    runs, run_once = [], search.run_once
+    monkeypatch.setattr(search, "run_once", lambda *a: runs.append(1) or run_once(*a))
     return runs
 
 

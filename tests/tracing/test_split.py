@@ -9,7 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.tracing.api import split_programs, trace_program
+from partitioner.execution.halves.api import split_programs
+from partitioner.tracing.api import trace_program
 from tests.splitting import assert_same_step, split_quietly
 from tests.tracing.awkward import KEPT_WHOLE, MODELS, padded_encoder, with_forward
 

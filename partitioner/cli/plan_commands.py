@@ -1,0 +1,155 @@
+"""The commands that answer questions from saved profiles."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from partitioner.cli.option_groups import option
+from partitioner.cli.options import (
+    DeviceProfile,
+    Every,
+    Json,
+    LinkOptions,
+    OptionalOutput,
+    PlanningOptions,
+    RadioName,
+    Rtt,
+    ServerProfile,
+    SweepStart,
+    SweepStop,
+    parse_radio,
+)
+from partitioner.cli.terminal import captioned, say, say_json
+from partitioner.core.errors import PartitionerError
+from partitioner.core.files import check_replaceable
+from partitioner.core.plan import Plan
+
+
+def plan(
+    device: DeviceProfile,
+    server: ServerProfile,
+    link: LinkOptions,
+    planning: PlanningOptions,
+    at: Annotated[
+        list[str] | None, option("NODE", "Price the cut after this node; twice for three stages.")
+    ] = None,
+    every: Every = False,
+    holds: Annotated[
+        bool,
+        option(
+            None,
+            "Also give the rates over which the best cut holds, both ways in proportion.",
+            "--range",
+        ),
+    ] = False,
+    runners_up: Annotated[
+        int, option("N", "Also give the next N cuts, and which tie within the noise.")
+    ] = 0,
+    pareto: Annotated[
+        bool, option(None, "Also give the latency-energy front.", "--pareto")
+    ] = False,
+    trace: Annotated[
+        Path | None, option("FILE", "In place of a link: the uplink over time.")
+    ] = None,
+    downlink_trace: Annotated[
+        Path | None, option("FILE", "The downlink over time. Default: the uplink's.")
+    ] = None,
+    as_json: Json = False,
+    output: OptionalOutput = None,
+) -> None:
+    """Find the best cut.
+
+    Example: partitioner plan pi.json gpu.json --link 4g --private input
+    """
+    from partitioner.planning import api
+    from partitioner.reporting import summaries
+
+    if output:
+        check_replaceable(output, Plan)
+    profiles = planning.profiles(device, server)
+    options = planning.keywords()
+    extra: dict[str, Any] = {}
+    if at and (holds or runners_up):
+        raise PartitionerError("--range and --runners-up are about the best cut. Leave out --at.")
+    changing = None
+    if trace or downlink_trace:
+        from partitioner.importers.api import import_trace
+
+        if not trace or at or holds or link.link or link.uplink or link.downlink:
+            raise PartitionerError(
+                "--trace gives the uplink, and takes no other rate, --at or --range."
+            )
+        traces = import_trace(trace), import_trace(downlink_trace) if downlink_trace else None
+        changing = api.pose_trace(
+            *profiles, *traces, rtt=link.rtt or 0, radio=parse_radio(link.radio), **options
+        )
+        along = changing.best()
+        result = along.fixed
+        lines = summaries.trace_lines(along)
+        extra["trace"] = {key: getattr(along, key) for key in along.__struct_fields__[1:]}
+    else:
+        result = api.plan(*profiles, link.one(), at=at or None, **options)
+        lines = summaries.plan_lines(result)
+
+    question = (*profiles, result.link)
+    tables = []
+    if holds:
+        low_bps, high_bps = api.holding_range(*question, **options)
+        extra["range"] = {
+            "from_bps": low_bps,
+            "to_bps": high_bps if high_bps < math.inf else None,
+            "downlink_ratio": result.link.downlink_bps / result.link.uplink_bps,
+        }
+        lines.append(summaries.range_line(result.link, low_bps, high_bps))
+    if runners_up:
+        if changing:
+            others = changing.runners_up(runners_up)
+        else:
+            others = api.runners_up(*question, runners_up, **options)
+        extra["runners_up"] = others
+        tables += [summaries.runners_up_table(others)] if others else []
+    if pareto:
+        front = changing.pareto_front() if changing else api.pareto_front(*question, **options)
+        extra["pareto"] = list(front)
+        tables.append(summaries.plans_table("The latency-energy front", front))
+    if every:
+        points = changing.cut_points() if changing else api.plan_all(*question, **options)
+        extra["cuts"] = [p.rows()[0] | {"device_nodes": p.device_nodes} for p in points if as_json]
+        tables.append(summaries.plans_table("Every cut point", points, None if at else result))
+    if output:
+        result.save(output)
+    if as_json:
+        return say_json(result, **extra)
+    return say(*lines, *map(captioned, tables))
+
+
+def sweep(
+    device: DeviceProfile,
+    server: ServerProfile,
+    planning: PlanningOptions,
+    start: SweepStart = "100kbps",
+    stop: SweepStop = "1Gbps",
+    downlink_ratio: Annotated[
+        float, option("K", "The downlink as a multiple of the uplink. Default: 1.")
+    ] = 1.0,
+    rtt: Rtt = None,
+    radio: RadioName = None,
+    as_json: Json = False,
+) -> None:
+    """Find the exact uplinks at which the best cut changes. The downlink changes in proportion.
+
+    Example: partitioner sweep pi.json gpu.json --from 100kbps --to 1Gbps --rtt 30ms
+    """
+    from partitioner.planning import api
+    from partitioner.reporting import summaries
+
+    shape: dict[str, Any] = {
+        "rtt": rtt or 0,
+        "downlink_ratio": downlink_ratio,
+        "radio": parse_radio(radio),
+    }
+    weak, strong = planning.profiles(device, server)
+    result = api.sweep(weak, strong, start, stop, **shape, **planning.keywords())
+    if as_json:
+        return say_json(result)
+    return say(*summaries.sweep_lines(result))

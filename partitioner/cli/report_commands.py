@@ -1,0 +1,80 @@
+"""The commands that write reports."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from partitioner.cli.option_groups import option
+from partitioner.cli.options import (
+    LinkOptions,
+    OutputFolder,
+    PlanningOptions,
+    SweepStart,
+    SweepStop,
+)
+from partitioner.cli.terminal import say
+from partitioner.core.files import read_document
+from partitioner.core.library import load_profiles
+from partitioner.core.verification import Verification
+
+
+def report(
+    device: Annotated[
+        str, Argument(metavar="DEVICE", help="The device's profile, or a folder of them.")
+    ],
+    server: Annotated[
+        str, Argument(metavar="SERVER", help="The server's, under the same file names.")
+    ],
+    output: OutputFolder,
+    link: LinkOptions,
+    planning: PlanningOptions,
+    style: Annotated[str, option("STYLE", "ieee (the default) or acm.", "--style")] = "ieee",
+    width: Annotated[
+        str, option("WIDTH", "Of the figures: single (the default) or double column.", "--width")
+    ] = "single",
+    start: SweepStart = "",
+    stop: SweepStop = "",
+    verification: Annotated[
+        list[Path] | None, option("FILE", "A result that verify saved.")
+    ] = None,
+) -> None:
+    """Write the figures, tables and methods text for a paper.
+
+    Example: partitioner report pi.json gpu.json --link 4g --link wifi -o evaluation
+    """
+    links = link.links()
+    options = replace(planning, edge=None).keywords()
+    sides: dict[str, Any] = {
+        side: load_profiles(name, getattr(planning, f"{side}_scale"))
+        for side, name in (("device", device), ("server", server), ("edge", planning.edge))
+        if name is not None
+    }
+    results = [read_document(path, Verification) for path in verification or ()]
+    from partitioner.reporting import api
+
+    api.report(
+        links=links,
+        style=style,
+        width=width,
+        start=start or None,
+        stop=stop or None,
+        verifications=results,
+        **options | sides,
+    ).save(output)
+    say(f"Wrote {output}. Open {output / 'index.html'}, or run pdflatex on report.tex there.")
+
+
+def remake(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="An earlier report.")],
+    output: OutputFolder,
+) -> None:
+    """Make a report again from the inputs that it saved.
+
+    Example: partitioner remake evaluation -o evaluation-again
+    """
+    from partitioner.reporting import api
+
+    api.remake(folder).save(output)
+    say(f"Wrote {output}.")

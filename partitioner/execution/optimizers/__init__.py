@@ -1,0 +1,1 @@
+"""Optimizers for some of a model's parameters."""

@@ -1,0 +1,132 @@
+"""What a recording took for granted about its model, and whether that still holds."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from partitioner.core.errors import PartitionerError
+from partitioner.introspection.looks import Look, Watch
+from partitioner.introspection.modules import HOOK_TABLES, is_scripted, unwrap
+from partitioner.introspection.origins import is_users_file
+from partitioner.introspection.places import MODEL, Outside, Place
+from partitioner.introspection.templates import FloatType, Scope, Submodule, fill, holes
+from partitioner.tracing.recorder.capture import autocast_depth, autocast_settings
+from partitioner.tracing.recording import Recording
+
+
+class Premises:
+    """A copy has no model to check, and keeps only the premise about autocast.
+
+    If one is broken, tracing again mends that. A change of `structure` is another matter: a new
+    layer or parameter would be in no optimizer that was made from the halves.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        opened = list(_opened_modules(recording))
+        self._opens_modules = bool(opened)
+        self._classes = [(module, type(module), place) for place, module in opened]
+        self.structure = Watch(
+            Look.at(place.child(name), vars(module)[name])
+            for place, module in opened
+            for name in ("_modules", "_parameters")
+        )
+        hooks = (
+            Look.at(place.child(name), vars(module)[name])
+            for place, module in opened
+            for name in HOOK_TABLES
+        )
+        # Some code keeps values on its weights, as in `weight.scale`.
+        marked = ((name, p) for name, p in recording.model.named_parameters() if vars(p))
+        marks = (Look.at(Place(Outside(vars(p), name)), vars(p)) for name, p in marked)
+        self.values = Watch((*map(_without_buffers, recording.premises), *hooks, *marks))
+        self._tree = Scope(recording.model, {}, {})
+        self._facts = list({(id(f.source), f.name): f for f in recording.facts}.values())
+        self._buffers = [
+            (look.holder, key, look.place.child(key).name)
+            for look in recording.premises
+            for key in _without_buffers(look).ignored - look.ignored
+        ]
+        self._frozen: list[tuple[Any, str]] = []
+        if recording.asks_about_gradients:
+            named = recording.model.named_parameters()
+            self._frozen = [(weakref.ref(p), name) for name, p in named if not p.requires_grad]
+        # Under autocast a tensor has another dtype, which the actions miss only if they use dtypes.
+        templates = (t for action in recording.actions for t in (action.args, action.kwargs))
+        uses_dtypes = any(isinstance(h, FloatType) for t in templates for h in holes(t))
+        self._autocast = present_autocast() if uses_dtypes or recording.dtype_doubt else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        emptied: dict[str, Any] = {
+            name: [] for name in ("_frozen", "_facts", "_buffers", "_classes")
+        }
+        return vars(self) | emptied | {"_tree": None}
+
+    def refuse_global_hooks(self) -> None:
+        """Raise if the user has a hook for all modules, since actions do not call opened ones.
+
+        A library's hooks, such as those of torch's counter of operations, are left to run.
+        """
+        for name in HOOK_TABLES if self._opens_modules else ():
+            for hook in getattr(nn.modules.module, f"_global{name}").values():
+                function = getattr(hook, "func", hook)
+                code = getattr(function, "__code__", None)
+                code = code or getattr(type(function).__call__, "__code__", None)
+                if code and is_users_file(code.co_filename):
+                    raise PartitionerError(
+                        f"The global module hook {code.co_name} would miss the model and its "
+                        "containers, which a split does not call. Remove it, and register it on "
+                        "each module that it is meant for."
+                    )
+
+    def broken(self) -> str | None:
+        """The first change that the actions would not follow, if there is one."""
+        if changes := self.values.changes():
+            return changes[0].describe()
+        for module, kind, place in self._classes:
+            if type(module) is not kind:
+                return f"{place.name} was a {kind.__name__}, and now is a {type(module).__name__}"
+        for table, key, name in self._buffers:
+            if table.get(key) is None:
+                return f"{name} is None now"
+        for source, name, value in self._facts:
+            if getattr(fill(source, self._tree), name, None) != value:
+                return f"a weight or a buffer has another {name}"
+        for reference, name in self._frozen:
+            if (parameter := reference()) is not None and parameter.requires_grad:
+                return f"{name} is no longer frozen"
+        if self._autocast is not None and self._autocast != present_autocast():
+            return "autocast was switched on or off"
+        return None
+
+
+def present_autocast() -> list[tuple[str, torch.dtype]]:
+    """The kinds of device for which autocast is on, each with its dtype."""
+    if not autocast_depth():
+        return []
+    return [(kind, dtype) for kind, dtype, enabled in autocast_settings() if enabled]
+
+
+def _without_buffers(look: Look) -> Look:
+    """Actions look a buffer up in each call. Only whether it is None is taken for granted."""
+    if look.place.keys[-1:] != ("_buffers",):
+        return look
+    present = {key for key, value in look.entries.items() if isinstance(value, torch.Tensor)}
+    return replace(look, ignored=look.ignored | present)
+
+
+def _opened_modules(recording: Recording) -> Iterator[tuple[Place, nn.Module]]:
+    """Each module that is not called whole, nor lies in one that is."""
+    tree = Scope(recording.model, {}, {})
+    targets = (action.target for action in recording.actions)
+    done = {tree.module(target.path) for target in targets if isinstance(target, Submodule)}
+    pending: list[tuple[Place, Any]] = [(Place(MODEL), unwrap(recording.model))]
+    while pending:
+        place, module = pending.pop()
+        if module is not None and module not in done and not is_scripted(module):
+            done.add(module)
+            yield place, module
+            pending += [(place.child("_modules").child(n), m) for n, m in module._modules.items()]

@@ -1,0 +1,1 @@
+"""This machine: its clocks, its devices, its allocator and its description."""

@@ -1,0 +1,1 @@
+"""Looking at Python values, code and modules, and putting them back as they were."""

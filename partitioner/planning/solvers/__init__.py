@@ -1,0 +1,1 @@
+"""Finding the best placement. `search` chooses among the others, and checks each result."""

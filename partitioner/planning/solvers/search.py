@@ -1,0 +1,83 @@
+"""Choosing among the solvers, each of which is exact where it is used."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from partitioner.core.link import Link
+from partitioner.planning.constraints import Constraints
+from partitioner.planning.cost import Flags, Floats, Placement
+from partitioner.planning.solvers.enumeration import CutList, list_cuts
+from partitioner.planning.solvers.question import Question, Solution
+from partitioner.planning.solvers.reductions import Reductions
+
+if TYPE_CHECKING:
+    from partitioner.planning.solvers.branch_and_bound import BranchAndBound
+
+
+class Search:
+    """Finds the best placement under one set of rules, and keeps what serves other links too."""
+
+    def __init__(self, rules: Constraints) -> None:
+        self.rules = rules
+        self.cost = rules.cost
+        self._reductions = Reductions(rules)
+        self._judge = lru_cache(maxsize=256)(self._judge_uncached)
+
+    def question(self, link: Link, excluded: Collection[bytes] = ()) -> Question:
+        """The question that the options ask at `link`."""
+        limits = [(weights, most) for weights, most, _ in self.rules.limits(link)]
+        return Question(self.cost.objective(link), limits, excluded)
+
+    def best(self, question: Question) -> Solution | None:
+        """The optimum, or None if no placement is allowed."""
+        if not self.cut_list:
+            return self._branching.best(question)
+        return next(self.listed(question), None)
+
+    def listed(self, question: Question) -> Iterator[Solution]:
+        """Every allowed placement of `cut_list`, best first."""
+        assert self.cut_list
+        for placement in self.cut_list.ranked(question.objective, question.limits):
+            if solution := self._offer(placement, question):
+                yield solution
+
+    def quantities(self, placement: Placement) -> Floats:
+        """What a placement that this search gave adds up to."""
+        quantities = self._judge(placement.tobytes())
+        assert quantities is not None
+        return quantities
+
+    @cached_property
+    def cut_list(self) -> CutList | None:
+        """Every cut, if there are two stages and few cuts."""
+        if self.cost.hops > 1 or self.cost.returns:
+            return None
+        return list_cuts(self.rules, self._allowed[0].tolist())
+
+    @cached_property
+    def _branching(self) -> "BranchAndBound":
+        # It needs scipy, which takes longer to import than most plans take to find.
+        from partitioner.planning.solvers.branch_and_bound import BranchAndBound
+
+        return BranchAndBound(self._reductions, self._allowed, self._offer)
+
+    @cached_property
+    def _allowed(self) -> Flags:
+        return self._reductions.by_memory()
+
+    def _judge_uncached(self, key: bytes) -> Floats | None:
+        placement = np.frombuffer(key, dtype=np.int8)
+        if self.rules.is_cut(placement) and not self.rules.broken(placement):
+            return self.cost.quantities(placement)
+        return None
+
+    def _offer(self, placement: Placement, question: Question) -> Solution | None:
+        """Every solver's result passes this one exact check."""
+        key = placement.tobytes()
+        quantities = None if key in question.excluded else self._judge(key)
+        if quantities is None or any(row @ quantities > most for row, most in question.limits):
+            return None
+        return Solution(placement, max((question.objective @ quantities).tolist()))

@@ -1,0 +1,224 @@
+"""Timing every node from whole steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from partitioner.core.memory import Memory
+from partitioner.core.profile import Quality, Timing
+from partitioner.execution.stages import Runner, Shapes, Tensors
+from partitioner.hardware.clocks import Clock
+from partitioner.profiling import corrections, samples
+from partitioner.profiling.allocations import measure_memory
+from partitioner.profiling.progress import ProgressLine
+from partitioner.profiling.rig import Probe, Rig
+from partitioner.profiling.samples import Floats
+
+# A half is timed at least twice after one run to warm it, and more often while that is cheap.
+_FEWEST_HALF_RUNS = 2
+_MOST_HALF_RUNS = 9
+_HALF_RUNS_SHARE = 0.15
+_SAMPLES_PER_PLAIN_STEP = 4
+# In shorter steps a GPU waits for Python, which makes them noisy. They get more runs.
+_CHEAP_S = 0.05
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`repeats` and `warmup` are counts of steps, or None to go on until the times are steady."""
+
+    repeats: int | None
+    warmup: int | None
+    budget_s: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The timings of a rig's nodes, and how they were got."""
+
+    timings: list[Timing]
+    quality: Quality
+    memory: Memory
+    warmup_steps: int
+    halves_timed: int
+
+
+class _Stopwatch(Probe):
+    def __init__(self, clock: Clock) -> None:
+        self._mark = clock.mark
+        self.moments: list[int] = []
+        self.marks: list[Any] = []
+
+    def enter(self, moment: int) -> None:
+        self.moments.append(moment)
+        self.marks.append(self._mark())
+
+
+class Timer:
+    """Measures the rig `whole`, which starts at the first node."""
+
+    def __init__(
+        self,
+        whole: Rig,
+        shapes: Shapes,
+        device: torch.device,
+        clock: Clock,
+        schedule: Schedule,
+        progress: ProgressLine,
+    ) -> None:
+        self._whole = whole
+        self._shapes = shapes
+        self._clock = clock
+        self._schedule = schedule
+        self._progress = progress
+        self._count = len(whole.nodes)
+        self._device = device
+        self._cheap_s = _CHEAP_S if clock.runs_ahead else 0.0
+
+    def measure(self) -> Measurement:
+        """Take the first step, warm up and sample."""
+        whole = self._whole
+        schedule = self._schedule
+        count = self._count
+        whole.prepare()
+        self._progress("first step")
+        first_s = self._probed_step()
+        # Tracing was the very first forward pass, and took any start-up cost.
+        first_s[0] = [
+            sum(action.first_s for action in unit.actions) for unit in whole.program.units[:count]
+        ]
+        memory = measure_memory(whole, self._device)
+        warmup_s = self._warm_up()
+        settled = samples.has_settled(warmup_s)
+        plain_s = warmup_s[-samples.PATIENCE :] if settled else []
+
+        deadline_s = self._clock.now_s() + schedule.budget_s
+        samples_s: list[Floats] = []
+        steps_s: list[float] = []
+        heads_s: dict[int, list[float]] = {}
+        tails_s: dict[int, list[float]] = {}
+        while not self._done(steps_s, deadline_s):
+            goal = f" of {schedule.repeats}" if schedule.repeats else ""
+            self._progress("sampling", f"{len(steps_s) + 1}{goal}")
+            samples_s.append(self._probed_step())
+            steps_s.append(float(samples_s[-1].sum()))
+            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < self._cheap_s:
+                plain_s.append(self._plain_step(whole))
+        self._progress("timing halves")
+        spread = samples.spread(steps_s)
+        plain_step_s = float(np.median(plain_s))
+        phases_s = samples.typical(np.array(samples_s))
+        phases_s = corrections.without_probes(
+            phases_s, plain_s, spread, runs_ahead=self._clock.runs_ahead
+        )
+        node_s = phases_s.sum(axis=0)
+        # The more that sampling was given, the more the halves are.
+        samples_per_round = 2 if plain_step_s < self._cheap_s else samples.USUAL_SAMPLES
+        for _ in range(min(3, len(steps_s) // samples_per_round) or len(steps_s) > 1):
+            for rig in self._halves(node_s):
+                runs_s = (tails_s if rig.nodes.start else heads_s).setdefault(len(rig.nodes), [])
+                runs_s += self._time_alone(rig, float(node_s.sum()))
+
+        head_s = corrections.corrected(node_s, heads_s | {count: plain_s}, spread)
+        tail_s = corrections.corrected(node_s[::-1], tails_s | {count: plain_s}, spread)[::-1]
+        figures = np.vstack([phases_s, head_s, tail_s, first_s.sum(axis=0)]).T.tolist()
+        # Nanoseconds are finer than any clock here, and keep the file short.
+        kept = (
+            np.array(samples_s)
+            .round(9)
+            .transpose(2, 1, 0)[:, : 3 if whole.training else 1]
+            .tolist()
+        )
+        return Measurement(
+            [Timing(*own, *map(tuple, phases)) for own, phases in zip(figures, kept, strict=True)],
+            Quality(
+                plain_step_s,
+                float(node_s.sum()) / plain_step_s - 1,
+                spread,
+                samples.drift(steps_s),
+                settled,
+            ),
+            memory,
+            len(warmup_s) + 1,
+            len(heads_s) + len(tails_s),
+        )
+
+    def _warm_up(self) -> list[float]:
+        steps_s: list[float] = []
+        fixed = self._schedule.warmup
+        while len(steps_s) < (samples.MOST_WARMUP_STEPS if fixed is None else fixed):
+            self._progress("warming up", str(len(steps_s) + 1))
+            steps_s.append(self._plain_step(self._whole))
+            out_of_time = (
+                len(steps_s) > samples.PATIENCE and sum(steps_s) > 3 * self._schedule.budget_s
+            )
+            if fixed is None and (samples.has_settled(steps_s) or out_of_time):
+                break
+        return steps_s
+
+    def _done(self, steps_s: list[float], deadline_s: float) -> bool:
+        if self._schedule.repeats is not None:
+            return len(steps_s) >= self._schedule.repeats
+        return samples.has_enough(steps_s, out_of_time=self._clock.now_s() > deadline_s)
+
+    def _plain_step(self, rig: Rig) -> float:
+        start_s = self._clock.now_s()
+        rig.step()
+        return self._clock.now_s() - start_s
+
+    def _probed_step(self) -> Floats:
+        """Each node's forward, backward and update time, as three rows."""
+        self._clock.now_s()
+        self._whole.step(stopwatch := _Stopwatch(self._clock))
+        stamps_s = self._clock.read([*stopwatch.marks, self._clock.mark()])
+        spans_s = np.maximum(np.diff(stamps_s), 0)
+        phases_s = np.bincount(stopwatch.moments, spans_s, 3 * self._count).reshape(3, -1)
+        if self._whole.updates_at_once:
+            phases_s[2] = phases_s[2].sum() * self._weight_shares
+        return np.array([phases_s[0], phases_s[1, ::-1], phases_s[2]])
+
+    @cached_property
+    def _weight_shares(self) -> Floats:
+        owned = (self._whole.parameters.get(node, ()) for node in self._whole.nodes)
+        sizes_bytes = np.array([sum(p.nbytes for p in own) for own in owned], dtype=float)
+        shares: Floats = sizes_bytes / (sizes_bytes.sum() or 1.0)
+        return shares
+
+    def _time_alone(self, rig: Rig, step_s: float) -> list[float]:
+        rig.step()
+        runs_s = [self._plain_step(rig) for _ in range(_FEWEST_HALF_RUNS)]
+        allowed_s = max(_HALF_RUNS_SHARE * step_s, self._cheap_s)
+        while len(runs_s) < _MOST_HALF_RUNS and sum(runs_s) < allowed_s:
+            runs_s.append(self._plain_step(rig))
+        return runs_s
+
+    def _halves(self, node_s: Floats) -> Iterator[Rig]:
+        whole = self._whole
+        count = self._count
+        program = whole.program
+        inputs = dict(whole.inputs)
+        for length in corrections.lengths_to_time(node_s):
+            yield Rig(program, range(length), inputs, self._shapes, whole.optimizer)
+        done = 0
+        for length in corrections.lengths_to_time(node_s[::-1]):
+            inputs = self._advance(inputs, range(done, count - length))
+            done = count - length
+            yield Rig(program, range(done, count), inputs, self._shapes, whole.optimizer)
+
+    def _advance(self, inputs: Tensors, nodes: range) -> Tensors:
+        """What is there to be read after `nodes` have run, as a tail would receive it."""
+        program = self._whole.program
+        # A model may differentiate inside its forward pass, but then by an input that asks for it.
+        with torch.set_grad_enabled(any(t.requires_grad for t in self._whole.inputs.values())):
+            known = inputs | Runner(program, nodes).run(
+                program.recording.model, inputs, self._shapes
+            )
+        return {
+            slot: known[slot].detach().requires_grad_(program.graph.tensors[index].needs_gradient)
+            for index in program.graph.crossing(range(nodes.stop))
+            if (slot := program.slots[index]) in known
+        }

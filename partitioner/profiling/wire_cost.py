@@ -1,0 +1,90 @@
+"""What this machine spends on sending and receiving, apart from the link itself."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from partitioner.core.precision import PRECISIONS
+from partitioner.core.profile import Packing, WireCost
+from partitioner.execution.messages import decode, encode
+from partitioner.hardware.clocks import clock_for
+from partitioner.wire import transport
+
+# From a few numbers to a tensor that no longer fits the nearer caches.
+_SIZES_BYTES = (4, transport.PIECE_BYTES, 2**22)
+_RUNS = 3
+_CALLS = 15
+# Long enough for threads and cores to go to sleep, as they do while the other machine works.
+_PAUSE_S = 0.02
+_PAUSES = 5
+
+
+@functools.cache
+def measure_wire(device: torch.device, threads: int) -> WireCost:
+    """Pack tensors, and pass them over loopback within this process, once for each set-up.
+
+    Both ends of a call run here, so each is charged half.
+    """
+    now_s = clock_for(device).now_s
+
+    def median_s(runs: int, action: Callable[..., Any], *args: Any) -> float:
+        times_s = []
+        for _ in range(runs):
+            start_s = now_s()
+            action(*args)
+            times_s.append(now_s() - start_s)
+        return statistics.median(times_s)
+
+    server, port = transport.listen("127.0.0.1:0", {"Drop": lambda *_: []}, workers=2)
+    try:
+        with transport.dial(f"127.0.0.1:{port}") as channel:
+            drop = transport.Method(channel, "Drop")
+            empty = encode(None, {})
+            carry_s = median_s(_CALLS, drop, empty)
+            piece_s = median_s(_CALLS, drop, [bytes(transport.PIECE_BYTES)])
+            wake_s = _wake_s(functools.partial(drop, empty), device, now_s)
+    finally:
+        server.stop(1).wait()
+    pack_s = median_s(_CALLS, encode, None, {})
+    unpack_s = median_s(_CALLS, decode, transport.gather(empty), Any)
+
+    packing = {}
+    tensors = [{"x": torch.linspace(-1, 1, size // 4, device=device)} for size in _SIZES_BYTES]
+    for precision in PRECISIONS:
+        send_s = []
+        receive_s = []
+        for tensor in tensors:
+            message = transport.gather(encode(None, tensor, precision))
+            # Only one piece is copied while the link waits. The rest overlap with sending.
+            end_s = max(0.0, piece_s - carry_s) / 2 * min(1, len(message) / transport.PIECE_BYTES)
+            send_s.append(
+                end_s + max(0.0, median_s(_RUNS, encode, None, tensor, precision) - pack_s)
+            )
+            receive_s.append(
+                end_s + max(0.0, median_s(_RUNS, decode, message, Any, device) - unpack_s)
+            )
+        packing[precision] = Packing(_SIZES_BYTES, tuple(send_s), tuple(receive_s))
+    return WireCost(carry_s / 2 + pack_s + unpack_s + wake_s, packing)
+
+
+def _wake_s(call: Callable[[], Any], device: torch.device, now_s: Callable[[], float]) -> float:
+    """How much longer one end of a call, and the first work after it, take after a wait."""
+    square = torch.ones(256, 256, device=device)
+
+    def timed_s() -> float:
+        start_s = now_s()
+        call()
+        called_s = now_s()
+        for _ in range(4):
+            square @ square
+        return (called_s - start_s) / 2 + now_s() - called_s
+
+    extras_s = []
+    for _ in range(_PAUSES):
+        time.sleep(_PAUSE_S)
+        extras_s.append(timed_s() - timed_s())
+    return max(0.0, statistics.median(extras_s))

@@ -1,0 +1,251 @@
+"""A server that runs the tail of any cut of one model."""
+
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import grpc
+import torch
+from torch import nn
+
+from partitioner.core.errors import PartitionerError, first_line
+from partitioner.core.files import PathLike, check_writable
+from partitioner.core.profile import Mode
+from partitioner.core.units import parse_bytes
+from partitioner.execution.messages import decode, encode
+from partitioner.hardware.machine import (
+    choose_device,
+    describe_machine,
+    set_threads,
+    settle_allocator,
+)
+from partitioner.introspection.sandbox import collector_paused
+from partitioner.runtime import agreement, optimizer_state
+from partitioner.runtime.protocol import (
+    Close,
+    Closed,
+    Fetch,
+    Load,
+    Open,
+    Opened,
+    Put,
+    Run,
+    Sample,
+    Trace,
+    Updates,
+)
+from partitioner.runtime.server.seats import Seats
+from partitioner.runtime.server.session import Session
+from partitioner.runtime.server.worker import Worker
+from partitioner.runtime.traced import TracedWorkload
+from partitioner.runtime.values import address_of
+from partitioner.wire import security, transport
+from partitioner.wire.connection import Forgotten
+from partitioner.wire.link_probe import answer_probe
+from partitioner.wire.transport import Message
+from partitioner.workloads.steps import move_modules
+from partitioner.workloads.workload import Workload, as_workload
+
+_GRACE_S = 10.0
+
+
+class Server:
+    """Serves from the moment it is made until `stop`, or the end of a `with` block.
+
+    The model moves to `device`, and is never trained itself. Tails that clients trained and did
+    not fetch are written to `save_to`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Workload,
+        args: Any = (),
+        kwargs: Any = None,
+        *,
+        loss: Callable[..., torch.Tensor] | None = None,
+        labels: Any = None,
+        optimizer: Any = None,
+        listen: str = "127.0.0.1:0",
+        token: str | None = None,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
+        max_clients: int = 8,
+        max_message: str | int = "256MB",
+        save_to: PathLike = "partitioner-tails",
+        device: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        token = security.find_token(token)
+        credentials = security.server_credentials(listen, token, tls_cert, tls_key)
+        self._max_message_bytes = parse_bytes(max_message)
+        if not 1 <= max_clients <= 1000:
+            raise PartitionerError(f"Cannot serve {max_clients} clients. Give from 1 to 1000.")
+        folder = Path(save_to).resolve()
+        check_writable(folder / "tail" if folder.exists() else folder)
+        work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
+        self._traced = TracedWorkload(work, choose_device(device))
+        self._seats = Seats(max_clients, folder)
+        self._stopped = False
+        self.saved = self._seats.saved
+        set_threads(threads)
+        settle_allocator()
+        self._prepare()
+        self._worker = Worker()
+
+        # Whatever touches a tensor runs on the worker: MPS must be used from one thread at a time.
+        jobs = {
+            "Open": self._open,
+            "Put": self._put,
+            "Sample": self._sample,
+            "Trace": self._trace,
+            "Run": self._run,
+            "Fetch": self._fetch,
+            "Load": self._load,
+            "Close": self._close,
+        }
+        calls: dict[str, Callable[[memoryview], Message]] = {
+            name: functools.partial(self._worker.call, job) for name, job in jobs.items()
+        }
+        calls |= {"Beat": self._beat, "Probe": answer_probe}
+        self._server, port = transport.listen(
+            listen,
+            {name: _refusing(handler) for name, handler in calls.items()},
+            workers=4 * max_clients + 8,
+            max_message_bytes=self._max_message_bytes,
+            credentials=credentials,
+            gate=token and security.TokenGate(token),
+        )
+        self.address = f"{security.split_address(listen)[0]}:{port}"
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def compute_until(self, stopping: threading.Event) -> None:
+        """Compute on the calling thread. The main one is quicker than the background."""
+        self._worker.work_until(stopping)
+
+    def stop(self) -> None:
+        """Let running steps end, and save every trained tail. `saved` then lists the files."""
+        if self._stopped:
+            return
+        self._server.stop(_GRACE_S).wait()
+        # If this raises, the tails that are left stay in memory for another `stop`.
+        self._worker.call(self._seats.empty)
+        self._worker.close()
+        self._stopped = True
+
+    def _prepare(self) -> None:
+        """Do now what the first client would otherwise wait for."""
+        traced = self._traced
+        work = self._traced.work
+        move_modules(work, traced.device)
+        self._machine = describe_machine(traced.device)
+        self._cannot: dict[Mode, PartitionerError] = {}
+        self._updates: Updates = {}
+        for mode in get_args(Mode):
+            try:
+                traced.in_mode(mode)
+                if mode == "training":
+                    self._updates = traced.updates()
+            except PartitionerError as error:
+                self._cannot[mode] = error
+        if len(self._cannot) > 1:
+            raise self._cannot["inference"]
+        self._weights = traced.weights
+
+    @collector_paused()
+    def _open(self, message: memoryview) -> Message:
+        request, _ = decode(message, Open)
+        if request.session not in self._seats:
+            self._check_agreement(request)
+            self._seats.make_room()
+            self._seats.add(
+                request.session, Session(self._traced, request, self._max_message_bytes)
+            )
+        state = self._seats.session(request.session).state_to_start_from(request.weights)
+        addresses = [address_of(place) for place in state]
+        platform = self._weights.platform
+        return encode(Opened(self._max_message_bytes, platform, self._machine, addresses), {})
+
+    def _check_agreement(self, request: Open) -> None:
+        used: set[int] = set()
+        kept: set[int] = set()
+        for blueprint in request.blueprints:
+            if (mode := blueprint.mode) in self._cannot:
+                raise PartitionerError(f"It cannot run {mode}. {self._cannot[mode]}")
+            traced = self._traced.in_mode(mode)
+            agreement.check_graph(blueprint, traced.program.graph, traced.settings)
+            program = traced.program
+            used.update(id(t) for node in blueprint.stages[1] for t in program.state(node))
+            # What the tail changes itself is state, and starts from the client's.
+            kept.update(
+                id(program.values[slot].tensor) for slot in program.recording.changed_buffers
+            )
+            kept.update(id(r.place.get(self._traced.roots)) for r in program.recording.residents)
+            if mode == "training":
+                agreement.check_training(request, self._updates)
+                optimizer_state.check_same(request.optimizer_state, self._traced.state_checksums())
+        named = agreement.named_tensors(self._traced.work.model).items()
+        agreement.check_weights(
+            request.weights,
+            self._weights,
+            {k for k, t in named if id(t) in used and id(t) not in kept},
+        )
+
+    def _put(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Put, self._traced.device)
+        self._seats.session(request.session).put(request, tensors)
+        return []
+
+    def _sample(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Sample, self._traced.device)
+        return self._seats.session(request.session).sample(request, tensors)
+
+    def _trace(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Trace, self._traced.device)
+        self._seats.session(request.session).trace(request, tensors)
+        return []
+
+    def _run(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Run, self._traced.device)
+        return self._seats.session(request.session).run(request, tensors)
+
+    def _fetch(self, message: memoryview) -> Message:
+        request, _ = decode(message, Fetch)
+        return self._seats.session(request.session).fetch(request)
+
+    def _load(self, message: memoryview) -> Message:
+        request, tensors = decode(message, Load)
+        self._seats.session(request.session).load(request, tensors)
+        return []
+
+    def _close(self, message: memoryview) -> Message:
+        request, _ = decode(message, Close)
+        path = self._seats.leave(request.session, request.fetched_steps)
+        return encode(Closed(str(path) if path else None), {})
+
+    def _beat(self, message: memoryview) -> Message:
+        self._seats.hear(bytes(message).decode())
+        return []
+
+
+def _refusing(handler: Callable[[memoryview], Message]) -> transport.Handler:
+    def handle(message: memoryview, context: Any) -> Message:
+        code = grpc.StatusCode.FAILED_PRECONDITION
+        try:
+            return handler(message)
+        except Forgotten as error:
+            code = grpc.StatusCode.NOT_FOUND
+            reason = str(error)
+        except PartitionerError as error:
+            reason = str(error)
+        except Exception as error:
+            reason = f"The call failed: {first_line(error)}"
+        return list(context.abort(code, reason[:1000]))
+
+    return handle

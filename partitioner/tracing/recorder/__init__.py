@@ -1,0 +1,1 @@
+"""Watching one real run of a model, and writing it down as a recording."""

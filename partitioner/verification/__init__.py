@@ -1,0 +1,1 @@
+"""Emulated links, and plans checked by running them."""

@@ -1,0 +1,120 @@
+"""Running cuts for real, and setting what they took beside what was predicted."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from partitioner.core.differences import difference
+from partitioner.core.errors import PartitionerError
+from partitioner.core.files import PathLike
+from partitioner.core.link import Link, as_link
+from partitioner.core.plan import Plan
+from partitioner.core.profile import Machine, Profile
+from partitioner.core.verification import Verification
+from partitioner.hardware.machine import choose_device, describe_machine, set_threads
+from partitioner.introspection.sandbox import Sandbox
+from partitioner.planning.api import pose
+from partitioner.planning.problem import Problem
+from partitioner.profiling.progress import ProgressLine
+from partitioner.runtime.traced import TracedWorkload
+from partitioner.verification.bench import Bench, check_hardware
+from partitioner.verification.local_server import emulated
+from partitioner.workloads.api import workload
+from partitioner.workloads.steps import move_modules
+
+
+def verify(
+    device: Profile,
+    server: Profile,
+    link: Link | str,
+    *,
+    model: str,
+    model_options: Mapping[str, Any] | None = None,
+    remote: str | None = None,
+    token: str | None = None,
+    tls_ca: PathLike | None = None,
+    cuts: int | None = 3,
+    repeats: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Verification:
+    """Run the best cut, both baselines and `cuts` others; with `cuts=None`, every cut point.
+
+    `model` and `model_options` are those of `workload`. With no `remote`, a server starts in
+    another process here and `link` is emulated. With one, `link` describes the real link.
+    """
+    if not isinstance(model, str):
+        raise PartitionerError("verify builds the model by name: model='file.py:name'.")
+    link = as_link(link)
+    problem = pose(device, server, **options)
+    own, other = _check_verifiable(problem)
+    if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
+        raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
+    best = problem.best(link)
+    plans = _candidates(problem, best, cuts, allowed_only=remote is not None)
+    with Sandbox() as stack:
+        say = stack.enter_context(ProgressLine("verify", shown=progress))
+        set_threads(own.threads)
+        here = choose_device(own.device)
+        check_hardware("device", own, describe_machine(here))
+        traced = TracedWorkload(workload(model, **model_options or {}), here)
+        move_modules(traced.work, here)
+        if found := difference(traced.in_mode(device.mode).program.graph, problem.cost.graph):
+            raise PartitionerError(
+                f"{model} differs from the profiles in {found.what}: it has {found.one}, and they "
+                f"have {found.other}. Give the model options that were used for profiling."
+            )
+        if (address := remote) is None:
+            say("starting a server")
+            token = secrets.token_urlsafe(24)
+            tls_ca = None
+            address = stack.enter_context(emulated(model, model_options or {}, other, link, token))
+        bench = Bench(traced, other, address, {"token": token, "tls_ca": tls_ca}, repeats)
+        results = []
+        for number, plan in enumerate(plans, 1):
+            say(f"cut {number} of {len(plans)}, {plan.cut}")
+            results.append(bench.measure(plan, best))
+        say("finalists")
+        fastest, regret = bench.play_off(plans, results)
+    return Verification(
+        model=device.model,
+        mode=device.mode,
+        link=link,
+        precision=problem.options.precision,
+        emulated=remote is None,
+        cuts=tuple(results),
+        fastest=fastest,
+        regret=regret,
+    )
+
+
+def _check_verifiable(problem: Problem) -> tuple[Machine, Machine]:
+    if problem.edge or problem.options.input_bytes:
+        raise PartitionerError(
+            "verify runs one server and sends tensors, so it takes no --edge or --input-size."
+        )
+    machines = []
+    for side, profile in problem.cost.profiles.items():
+        if profile.machine is None or profile.scale != 1:
+            raise PartitionerError(
+                f"The {side}'s profile is {profile.describe()}, so no machine here takes those "
+                "times. verify needs unscaled profiles, measured on the machines that it runs on."
+            )
+        machines.append(profile.machine)
+    return machines[0], machines[1]
+
+
+def _candidates(
+    problem: Problem, best: Plan, count: int | None, *, allowed_only: bool
+) -> list[Plan]:
+    """On a real link, a cut that breaks a constraint is not run: it could send what is private."""
+    stride = 1 if count is None else 1 + problem.cost.node_count // max(200, 4 * count)
+    points = problem.cut_points(best.link, stride)
+    inner = [plan for plan in points if plan.is_split and not plan.violations]
+    if count is not None and count < len(inner):
+        inner = [inner[(2 * k + 1) * len(inner) // (2 * count)] for k in range(count)]
+    unsplit = [plan for plan in points if not plan.is_split and not plan.violations]
+    if not allowed_only:
+        unsplit = [plan for plan in problem.unsplit(best.link) if plan]
+    distinct = {plan.device_nodes: plan for plan in (*unsplit, *inner, best)}
+    return sorted(distinct.values(), key=lambda plan: len(plan.device_nodes))

@@ -1,0 +1,126 @@
+"""A client's line to a server, with deadlines and clear errors. No torch here."""
+
+import copy
+import time
+from typing import Any
+
+import grpc
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.files import PathLike
+from partitioner.core.units import format_seconds, parse_seconds
+from partitioner.wire import security, transport
+
+# How long a call waits for a connection that has worked, and is now broken, to come back.
+_RECONNECT_S = 3.0
+_RETRY_PAUSE_S = 0.05
+# Pieces are sized so that this many cross within the timeout, at the rate of the last call.
+_PIECES_IN_A_TIMEOUT = 16
+_REFUSALS = (
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
+
+
+class NoAnswer(PartitionerError):
+    """The server may or may not have done what was asked."""
+
+
+class Forgotten(PartitionerError):
+    """The server does not know the client. The message says what became of its tail."""
+
+
+class Connection:
+    """A call fails once nothing of it has moved for `timeout`, however long it takes in all.
+
+    Every call of the protocol is safe to send twice, and is sent again if the connection breaks.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        tls_ca: PathLike | None = None,
+        timeout: str | float = 60.0,
+    ) -> None:
+        self.address = address
+        self.timeout_s = parse_seconds(timeout)
+        token = security.find_token(token)
+        self._header = security.credential_header(token)
+        self._credentials = security.client_credentials(address, token, tls_ca)
+        self._has_worked = False
+        self._dial()
+
+    def another(self, timeout_s: float) -> "Connection":
+        """A second connection to the same server, whose calls do not wait behind this one's."""
+        other = copy.copy(self)
+        other.timeout_s = timeout_s
+        other._has_worked = False
+        other._dial()
+        return other
+
+    def call(self, name: str, message: transport.Message) -> memoryview:
+        """The reply."""
+        try:
+            return self._call_patiently(name, message)
+        except NoAnswer:
+            # A connection can die without a sign, as when a router forgets it.
+            self._channel.close()
+            self._dial()
+            raise
+
+    def close(self) -> None:
+        """Hang up."""
+        self._channel.close()
+
+    def _dial(self) -> None:
+        self._channel = transport.dial(self.address, self._credentials)
+        self._methods: dict[str, transport.Method] = {}
+        self._piece_bytes = transport.SMALLEST_PIECE_BYTES
+
+    def _call_patiently(self, name: str, message: transport.Message) -> memoryview:
+        give_up_s = None
+        while True:
+            try:
+                return self._call_once(name, message)
+            except transport.Stalled:
+                raise NoAnswer(
+                    f"The server at {self.address} did not answer within "
+                    f"{format_seconds(self.timeout_s)}. If it is just slow, raise the timeout."
+                ) from None
+            except grpc.RpcError as error:
+                if give_up_s is None:
+                    give_up_s = time.monotonic() + min(self.timeout_s, _RECONNECT_S)
+                broken = self._has_worked and error.code() == grpc.StatusCode.UNAVAILABLE
+                if not broken or time.monotonic() >= give_up_s:
+                    raise self._explain(error) from None
+                time.sleep(_RETRY_PAUSE_S)
+
+    def _call_once(self, name: str, message: transport.Message) -> memoryview:
+        if name not in self._methods:
+            self._methods[name] = transport.Method(self._channel, name, self._header)
+        start_s = time.perf_counter()
+        reply = self._methods[name](message, self.timeout_s, self._piece_bytes)
+        bytes_per_s = (transport.size_bytes(message) + len(reply)) / (time.perf_counter() - start_s)
+        fitting = min(bytes_per_s * self.timeout_s / _PIECES_IN_A_TIMEOUT, transport.PIECE_BYTES)
+        self._piece_bytes = max(int(fitting), transport.SMALLEST_PIECE_BYTES)
+        self._has_worked = True
+        return reply
+
+    def _explain(self, error: Any) -> PartitionerError:
+        server = f"The server at {self.address}"
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            cause = str(error.details()).rpartition("last error: ")[2]
+            return NoAnswer(
+                f"{server} cannot be reached ({cause}). Is it running, with the same TLS settings?"
+            )
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return Forgotten(f"{server} no longer knows this client. {error.details()}")
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return PartitionerError(f"{server} is not this version of Partitioner.")
+        if error.code() in _REFUSALS:
+            return PartitionerError(f"{server} refused. {error.details()}")
+        return NoAnswer(f"{server} broke off the call. {error.details()}")
