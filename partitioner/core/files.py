@@ -12,6 +12,7 @@ from typing import ClassVar, TypeVar
 import msgspec
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.migrations import MIGRATIONS
 
 PathLike = str | os.PathLike[str]
 # A profile of 20,000 nodes with 100 samples each takes about 100 MB.
@@ -68,6 +69,8 @@ def read_document(path: PathLike, *kinds: type[D]) -> D:
             )
         if header.version < 1:
             raise PartitionerError("it states no format version.")
+        if header.version < kind.VERSION:
+            return msgspec.json.decode(_migrated(text, kind, header.version), type=kind)
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
         if found := re.search(r'"(\w+)":\s*\[?[-\d.e,\s]*(NaN|Infinity)', text):
@@ -75,6 +78,16 @@ def read_document(path: PathLike, *kinds: type[D]) -> D:
         raise PartitionerError(f"{path} is damaged, or is not a {wanted}: {error}.") from None
     except PartitionerError as error:
         raise PartitionerError(f"Cannot use {path} as a {wanted}: {error}") from None
+
+
+def _migrated(text: str, kind: type[Document], version: int) -> bytes:
+    content = msgspec.json.decode(text)
+    try:
+        for migrate in MIGRATIONS[kind.FORMAT][version - 1 :]:
+            migrate(content)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise msgspec.DecodeError(f"it is not as version {version} was ({error!r})") from None
+    return msgspec.json.encode(content)
 
 
 def read_bytes(path: PathLike, limit_bytes: int) -> bytes:

@@ -1,12 +1,12 @@
 """A model as nodes and the tensors between them, and which cuts of it are valid."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from partitioner.core.errors import PartitionerError, some_of, suggest
+from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.units import format_shape
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -76,12 +76,14 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True):
 class Tie(msgspec.Struct, frozen=True, omit_defaults=True):
     """Nodes that stay on one machine or, if `same_stage`, even in one stage of it.
 
-    `reason` completes the sentence "They ...".
+    `reason` completes the sentence "They ...". With `shares_state`, one can read what another
+    wrote.
     """
 
     nodes: tuple[Count, ...]
     reason: str
     same_stage: bool = False
+    shares_state: bool = False
 
 
 class State(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -199,16 +201,16 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         """The smallest valid head that holds `nodes`."""
         return self._grow(set(), nodes)
 
-    def position(self, name: str) -> int:
-        """The index of the node `name`, or of the last node of that module; -1 for an input."""
+    def count_up_to(self, name: str) -> int:
+        """How many nodes have run when the node or module `name` has. For an input, none have."""
         if name in self.index:
-            return self.index[name]
+            return self.index[name] + 1
         if inside := self._in_module(name):
-            return inside[-1]
+            return inside[-1] + 1
         if name == "input" or any(tensor.name == name for tensor in self.inputs):
-            return -1
+            return 0
         if (inner := without_wrappers(name)) != name:
-            return self.position(inner)
+            return self.count_up_to(inner)
         raise PartitionerError(self._unknown(name))
 
     def select(self, name: str) -> list[int]:
@@ -217,31 +219,11 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
             return found
         raise PartitionerError(self._unknown(name))
 
-    def cut_at(self, name: str) -> tuple[set[int], str | None]:
-        """The head that `name` means and, if ties made it grow, a sentence that says so."""
-        last = self.position(name)
-        head = self.closure(range(last + 1))
-        extra = [self.nodes[index].name for index in sorted(head) if index > last]
-        if not extra:
-            return head, None
-        tie = next(tie for tie in self.ties if min(tie.nodes) <= last < max(tie.nodes))
-        grown = some_of(extra, 4)
-        return head, f"The cut after {name} grew to take in {grown}: {self.explain(tie)}."
-
     def explain(self, tie: Tie) -> str:
         """Such as `conv and conv#2 share the parameter conv.weight`."""
         first = self.nodes[min(tie.nodes)]
         last = self.nodes[max(tie.nodes)]
         return f"{first.name} and {last.name} {tie.reason}"
-
-    def crossing(self, head: Collection[int]) -> list[int]:
-        """The tensors that `head` has, inputs included, and that some other node reads."""
-        return [
-            index
-            for index, tensor in enumerate(self.tensors)
-            if (tensor.producer is None or tensor.producer in head)
-            and any(consumer not in head for consumer in self.consumers[index])
-        ]
 
     def _in_module(self, path: str) -> list[int]:
         return [i for i, node in enumerate(self.nodes) if f"{node.module}.".startswith(f"{path}.")]

@@ -8,7 +8,6 @@ import msgspec
 
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.link import Link, as_link
-from partitioner.core.precision import Precision, parse_precision
 from partitioner.core.units import parse_bytes, parse_quantity, parse_seconds
 
 Objective = Literal["latency", "energy", "throughput"]
@@ -28,7 +27,7 @@ class Options(msgspec.Struct, frozen=True):
     single_tensor: bool = False
     private: tuple[str, ...] = ()
     input_bytes: tuple[tuple[str, int], ...] = ()
-    precision: Precision = "fp32"
+    precision: str = "fp32"
     edge_link: Link | None = None
     epoch_samples: int | None = None
     batch_size: int | None = None
@@ -89,7 +88,7 @@ def parse_options(
         single_tensor=single_tensor,
         private=(private,) if isinstance(private, str) else tuple(private),
         input_bytes=tuple(parse_sizes(input_size).items()),
-        precision=parse_precision(precision),
+        precision=precision,
         edge_link=None if edge_link is None else as_link(edge_link),
         epoch_samples=samples,
         batch_size=batch_size,

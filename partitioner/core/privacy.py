@@ -19,24 +19,13 @@ from collections import Counter
 
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.graph import LOSS, Graph, Node, Tensor, names_labels
+from partitioner.core.kinds import is_kind, kind_activates, kind_mixes, plain_kind
 
 EVERY_INPUT = "input"
 
 # Kinds of layers and operations, in lower case and without underscores.
-_MIXING_KINDS = re.compile(
-    r"""(lazy|parametrized|nondynamicallyquantizable)?
-    ( (bi)?linear | conv(transpose)?[123]d | convolution
-    | (rnn|rnntanh|rnnrelu|lstm|gru)(cell)?
-    | multiheadattention(forward)?
-    | r?matmul | mm | bmm | mv | tensordot | addmm | addmv | addbmm | baddbmm | einsum
-    )""",
-    re.VERBOSE,
-)
 # These can also hand an operand on, as `addmm(x, a, w)` and `einsum("bc,c->bc", x, w)` do with x.
 _MAY_PASS_AN_OPERAND = ("addmm", "addmv", "addbmm", "baddbmm", "einsum")
-_ACTIVATIONS = re.compile(
-    r".*(elu|silu|mish|swish|tanh|sigmoid|softplus|glu|activation|rnn|lstm|gru|attention).*"
-)
 _LOOKING_UP = re.compile(r".*embedding|onehot|scatter|indexselect")
 _MERGING_TOKENS = re.compile(r".*(rnn|lstm|gru|attention|pool).*|sum|mean|a?max")
 _RESHAPING = re.compile(r"flatten|view|reshape")
@@ -45,8 +34,6 @@ _CONCATENATING = re.compile(r"cat|concat(enate)?|hstack")
 _CONVOLUTION = re.compile(r"(?:Lazy|Parametrized)?[Cc]onv(?:Transpose|_transpose)?[123]d")
 # The gradients of two classes' scores are opposite, so they are one number, as one score's is.
 _BINARY_SCORES = 2
-# How the reason of a tie ends if its nodes share a buffer that they change.
-_CHANGING_BUFFER = "which changes"
 
 # Losses whose labels are class probabilities. Binary cross-entropy also trains autoencoders.
 _CLASS_LOSSES = re.compile(r"(?<!binary)crossentropy|kldiv")
@@ -58,26 +45,6 @@ _IMAGE_AXES = 4
 # Labels of a third of an image could be one of its colour planes.
 _COLOURS = 3
 _SMALLEST_THUMBNAIL_SIDE = 4
-
-
-def plain_kind(kind: str) -> str:
-    """In lower case and without underscores, so that a layer and its function are spelt alike."""
-    return kind.lower().replace("_", "")
-
-
-def kind_mixes(kind: str) -> bool:
-    """Whether a layer or an operation of this kind mixes values, when it has a weight."""
-    return bool(_MIXING_KINDS.fullmatch(plain_kind(kind)))
-
-
-def kind_activates(kind: str) -> bool:
-    """Whether this kind is known to be, or to apply, an activation function."""
-    return bool(_ACTIVATIONS.fullmatch(plain_kind(kind)))
-
-
-def is_kind(node: Node, kinds: re.Pattern[str]) -> bool:
-    """Whether `kinds` matches the node's `plain_kind`."""
-    return bool(kinds.fullmatch(plain_kind(node.kind)))
 
 
 def inputs_named(graph: Graph, name: str) -> list[int]:
@@ -212,7 +179,7 @@ def tensors_holding(graph: Graph, name: str) -> set[int]:
 def _follow(graph: Graph, name: str) -> tuple[set[int], set[int]]:
     private = set(_private_inputs(graph, name))
     sharing = [state.nodes for state in graph.states]
-    sharing += [tie.nodes for tie in graph.ties if tie.reason.endswith(_CHANGING_BUFFER)]
+    sharing += [tie.nodes for tie in graph.ties if tie.shares_state]
     reached: set[int] = set()
     lookups: set[int] = set()
     while True:

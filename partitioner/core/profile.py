@@ -10,7 +10,6 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.files import Document
 from partitioner.core.graph import Graph
 from partitioner.core.memory import Memory
-from partitioner.core.precision import PRECISIONS, Precision
 from partitioner.core.tabular import Row, Tabular
 
 Mode = Literal["training", "inference"]
@@ -153,24 +152,27 @@ class Packing(msgspec.Struct, frozen=True):
 
 
 class WireCost(msgspec.Struct, frozen=True):
-    """What this machine spends on talking. `call_s` is its end of an empty call after a wait."""
+    """What this machine spends on talking. `call_s` is its end of an empty call after a wait.
+
+    `packing` has the codecs that were timed, by name. Another release may have timed others.
+    """
 
     call_s: Seconds
-    packing: dict[Precision, Packing]
+    packing: dict[str, Packing]
 
     def __post_init__(self) -> None:
-        if set(self.packing) != set(PRECISIONS):
-            raise PartitionerError("Packing costs are needed for fp32, fp16 and int8.")
+        if "fp32" not in self.packing:
+            raise PartitionerError("Packing costs are needed for fp32.")
 
     def scaled(self, factor: float) -> "WireCost":
         """Every time, multiplied by `factor`."""
         packing = {
-            precision: replace(
+            codec: replace(
                 costs,
                 send_s=tuple(factor * s for s in costs.send_s),
                 receive_s=tuple(factor * s for s in costs.receive_s),
             )
-            for precision, costs in self.packing.items()
+            for codec, costs in self.packing.items()
         }
         return WireCost(factor * self.call_s, packing)
 
@@ -183,7 +185,7 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     """
 
     FORMAT: ClassVar[str] = "profile"
-    # Version 1 has no state, and does not say which nodes mix. The defaults stand for that.
+    # Version 1 has no state, and does not say which nodes mix. The defaults stand for those.
     VERSION: ClassVar[int] = 2
 
     model: str

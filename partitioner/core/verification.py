@@ -7,7 +7,6 @@ import msgspec
 
 from partitioner.core.files import Document
 from partitioner.core.link import Link
-from partitioner.core.precision import Precision
 from partitioner.core.profile import Mode, Seconds
 from partitioner.core.tabular import Row, Tabular
 
@@ -60,7 +59,7 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
     model: str
     mode: Mode
     link: Link
-    precision: Precision
+    precision: str
     emulated: bool
     cuts: tuple[VerifiedCut, ...]
     fastest: str

@@ -5,6 +5,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
+
+from partitioner.core.cuts import Cuts, heads_at
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.graph import LOSS, Graph, names_labels
 from partitioner.core.plan import Plan
@@ -23,14 +26,9 @@ def stages_at(graph: Graph, at: CutChoice) -> list[list[int]]:
     names = [at] if isinstance(at, str) else at
     if not isinstance(names, Sequence) or not names or not all(isinstance(n, str) for n in names):
         raise PartitionerError(f"Cannot cut at {at!r}. Give a plan, or the name of a node.")
-    heads: list[set[int]] = []
-    for name in names:
-        head, note = graph.cut_at(graph.nodes[-1].name if name == LOSS else name)
-        if note:
-            warnings.warn(note, stacklevel=3)
-        if heads and not heads[-1] <= head:
-            raise PartitionerError(f"The cuts {' and '.join(names)} are not in the order they run.")
-        heads.append(head)
+    heads, sentences = heads_at(graph, names)
+    for sentence in sentences:
+        warnings.warn(sentence, stacklevel=3)
     return _differences(graph, heads)
 
 
@@ -165,7 +163,7 @@ def _stages_of_plan(graph: Graph, plan: Plan) -> list[list[int]]:
         [n for n, node in enumerate(graph.nodes) if stage_by_name[node.name] == k]
         for k in range(len(plan.stages))
     ]
-    hint = " For inference, call model.eval() first." * (plan.mode == "inference")
+    hint = " For inference, call model.eval() first." if plan.mode == "inference" else ""
     check_stages(graph, stages, [stage.machine for stage in plan.stages], hint)
     # A plan from a table, or from an earlier release, knew less about the model than its trace.
     if not plan.violations and _leaks(graph, stages, plan):
@@ -183,15 +181,8 @@ def check_stages(
     placed = sorted(node for nodes in stages for node in nodes)
     if placed != list(range(len(graph.nodes))) or not 2 <= len(stages) <= len(machines):
         raise PartitionerError("The stages do not hold each node of the model once.")
-    stage_of = {node: k for k, nodes in enumerate(stages) for node in nodes}
-    for later, earlier_nodes in enumerate(graph.predecessors):
-        for earlier in earlier_nodes:
-            if stage_of[earlier] > stage_of[later]:
-                first = graph.nodes[earlier].name
-                second = graph.nodes[later].name
-                raise PartitionerError(f"The plan runs {second} in a stage before {first}.")
-    for tie in graph.ties:
-        if len({stage_of[n] if tie.same_stage else machines[stage_of[n]] for n in tie.nodes}) > 1:
-            raise PartitionerError(
-                f"The plan parts nodes that stay together: {graph.explain(tie)}.{hint}"
-            )
+    stage_of = np.zeros(len(placed), dtype=int)
+    for stage, nodes in enumerate(stages):
+        stage_of[nodes] = stage
+    if fault := Cuts(graph).fault(stage_of, np.array(machines)[stage_of]):
+        raise PartitionerError(f"The plan {fault}.{hint}")

@@ -1,34 +1,32 @@
-"""Tensors that cross as several plain ones: narrowed, quantized and sparse tensors.
+"""Tensors that cross as several plain ones: encoded, quantized and sparse tensors.
 
 `take_apart` gives a form, which goes in the header of the message, and the parts. The form's `join`
 makes the tensor again.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import torch
 
 from partitioner.core.errors import PartitionerError
-from partitioner.core.graph import Count
-from partitioner.core.precision import Precision, is_narrowed
+from partitioner.core.graph import Count, Tensor
 from partitioner.core.units import format_dtype
-from partitioner.wire.narrowing import narrow, widen
+from partitioner.wire.codecs.codec import Codec
+from partitioner.wire.codecs.table import PLAIN, codec_named
 
 Parts = dict[str, torch.Tensor]
 
 
-class Narrowed(msgspec.Struct, tag=True, array_like=True):
+class Encoded(msgspec.Struct, tag=True, array_like=True):
+    codec: str
     shape: tuple[Count, ...]
     dtype: Literal["float64", "float32", "float16", "bfloat16"]
 
     def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
-        # Checked here, because an index that is out of range ends a CUDA context for good.
-        for name, length in zip(("exact_at", "large_at"), parts["values"].shape, strict=True):
-            if name in parts and (parts[name].min() < 0 or parts[name].max() >= length):
-                raise ValueError("a row or a channel is out of range")
         there = {name: part.to(device) for name, part in parts.items()}
-        return widen(there, getattr(torch, self.dtype)).view(self.shape).detach()
+        values: torch.Tensor = codec_named(self.codec).decode(there, getattr(torch, self.dtype))
+        return values.view(self.shape).detach()
 
 
 class Quantized(msgspec.Struct, tag=True, array_like=True):
@@ -62,20 +60,24 @@ class Sparse(msgspec.Struct, tag=True, array_like=True):
         return tensor.to(device)
 
 
-Form = Narrowed | Quantized | Sparse
+Form = Encoded | Quantized | Sparse
 
 
-def take_apart(tensor: torch.Tensor, precision: Precision) -> tuple[Form, Parts] | None:
+def take_apart(tensor: torch.Tensor, codec: Codec) -> tuple[Form, Parts] | None:
     """None for a tensor that crosses as it is."""
     if tensor.is_quantized:
         return _take_quantized_apart(tensor)
     if tensor.layout != torch.strided:
         return _take_sparse_apart(tensor)
-    if precision == "fp32":
+    if codec is PLAIN:
         return None
-    dtype = format_dtype(tensor.dtype)
-    if is_narrowed(tensor.shape, dtype, precision) and (parts := narrow(tensor, precision)):
-        return Narrowed(tuple(tensor.shape), dtype), parts  # type: ignore[arg-type]
+    shape = tuple(tensor.shape)
+    dtype: Any = format_dtype(tensor.dtype)
+    gets_smaller = (
+        codec.sent_bytes(Tensor("", tensor.nbytes, None, False, shape, dtype)) < tensor.nbytes
+    )
+    if gets_smaller and (parts := codec.encode(tensor)):
+        return Encoded(codec.name, shape, dtype), parts
     return None
 
 

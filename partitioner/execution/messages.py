@@ -1,19 +1,27 @@
-"""Messages as safetensors: plain bytes, from which nothing can be unpickled or run."""
+"""Tensors as messages of safetensors: plain bytes, from which nothing can be unpickled or run."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 import torch
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.precision import Precision
 from partitioner.execution.forms import Form, take_apart
 from partitioner.tracing.inputs import device_for
 from partitioner.wire import framing
-from partitioner.wire.transport import ALIGNMENT, Message
+from partitioner.wire.codecs.codec import Codec
+from partitioner.wire.codecs.table import PLAIN
+from partitioner.wire.framing import ALIGNMENT, Message
 
 H = TypeVar("H")
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    **{"U8": torch.uint8, "BOOL": torch.bool, "C64": torch.complex64},
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # For each tensor that crosses in parts: its form, and the names of the parts.
 _FORMS = msgspec.json.Decoder(dict[str, tuple[Form, list[str]]])
 
@@ -21,21 +29,22 @@ _FORMS = msgspec.json.Decoder(dict[str, tuple[Form, list[str]]])
 def encode(
     header: object,
     tensors: Mapping[str, torch.Tensor],
-    precision: Precision = "fp32",
+    codec: Codec = PLAIN,
     exact: Collection[str] = (),
 ) -> Message:
-    """One message. Floating-point tensors are narrowed to `precision`, unless named in `exact`."""
+    """One message. Floating-point tensors go through `codec`, unless named in `exact`."""
     sent: dict[str, torch.Tensor] = {}
     forms = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach()
-        if apart := take_apart(tensor, "fp32" if name in exact else precision):
+        if apart := take_apart(tensor, PLAIN if name in exact else codec):
             form, parts = apart
             forms[name] = (form, list(parts))
             sent |= {f"{name}:{part}": value for part, value in parts.items()}
         else:
             sent[name] = tensor
-    return framing.write(sent, {"header": _json(header), "forms": _json(forms)})
+    raw = {name: _as_raw(tensor) for name, tensor in sent.items()}
+    return framing.write(raw, {"header": _json(header), "forms": _json(forms)})
 
 
 def decode(
@@ -43,7 +52,8 @@ def decode(
 ) -> tuple[H, dict[str, torch.Tensor]]:
     """The header, which must be a `kind`, and the tensors in their own dtypes and layouts."""
     try:
-        plain, metadata = framing.read(message)
+        raw, metadata = framing.read(memoryview(message))
+        plain = {name: _as_tensor(own) for name, own in raw.items()}
         header = msgspec.json.decode(metadata["header"], type=kind)
         joined = {}
         for name, (form, parts) in _FORMS.decode(metadata["forms"]).items():
@@ -74,6 +84,23 @@ def in_parts(
         part[name] = tensor
         part_bytes += size_bytes
     yield part
+
+
+def _as_raw(tensor: torch.Tensor) -> framing.Raw:
+    """A view of the tensor's own memory, if that is on the host and contiguous."""
+    if tensor.dtype not in _NAMES:
+        raise PartitionerError(f"A tensor of {tensor.dtype} cannot cross. Cut elsewhere.")
+    flat = tensor.cpu().resolve_conj().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    data = np.from_dlpack(flat.view(torch.uint8)).data
+    return framing.Raw(_NAMES[tensor.dtype], tuple(tensor.shape), data)
+
+
+def _as_tensor(raw: framing.Raw) -> torch.Tensor:
+    dtype = _DTYPES[raw.dtype]
+    flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0, dtype=dtype)
+    return flat.view(raw.shape).detach()
 
 
 def _json(value: object) -> str:

@@ -28,7 +28,8 @@ class Runner:
     """Runs `nodes` in their recorded order. It holds no weights: those are its caller's.
 
     `inputs` are the slots that it needs, and `outputs` those that other nodes or the user need
-    from it. `shapes` are the slots of which it needs only the shape.
+    from it. `input_tensors` and `output_tensors` are the same, as the graph numbers them. `shapes`
+    are the slots of which it needs only the shape.
     """
 
     def __init__(self, program: Program, nodes: Collection[int]) -> None:
@@ -38,13 +39,10 @@ class Runner:
         self.nodes = sorted(own)
         units = [program.units[node] for node in self.nodes]
         actions = [action for unit in units for action in unit.actions]
-        read = {tensor for node in own for tensor in graph.nodes[node].inputs}
-        self.inputs = [slots[t] for t in sorted(read) if graph.tensors[t].producer not in own]
-        made = [tensor for node in self.nodes for tensor in graph.products[node]]
-        returned = program.results
-        self.outputs = [
-            slots[t] for t in made if t in returned or not own.issuperset(graph.consumers[t])
-        ]
+        self.input_tensors = program.cuts.entering(own)
+        self.output_tensors = program.cuts.leaving(own)
+        self.inputs = [slots[tensor] for tensor in self.input_tensors]
+        self.outputs = [slots[tensor] for tensor in self.output_tensors]
         wanted = {slot for unit in units for slot in unit.shapes}
         self.shapes = sorted(s for s in wanted - set(self.inputs) if program.maker(s) not in own)
 
@@ -54,7 +52,7 @@ class Runner:
             slot: order
             for slot in self.inputs
             if (order := _axis_order(program.values[slot].strides)) != sorted(order)
-            and program.maker(slot) >= 0
+            and program.maker(slot) is not None
         }
         written = {program.lineage(slot)[-1] for action in actions for slot in action.writes}
         self.overwritten = [slot for slot in self.inputs if program.lineage(slot)[-1] in written]

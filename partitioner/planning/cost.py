@@ -15,11 +15,12 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
-from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
 from partitioner.planning.match import match
+from partitioner.wire.codecs.exactness import exact_tensors
+from partitioner.wire.codecs.table import PLAIN, codec_named
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -43,6 +44,7 @@ class CostModel:
         self.profiles = profiles
         self.options = options
         self.machines = list(profiles)
+        self.codec = codec_named(options.precision)
         matched = match(profiles)
         self.graph = matched.graph
         self.timings = matched.timings
@@ -116,11 +118,10 @@ class CostModel:
     def _price_crossings(self) -> None:
         """Fill `crossing_cost[hop, direction, tensor]`, a vector of quantities."""
         tensors = self.graph.tensors
-        precision = self.options.precision
         stored = np.array([tensor.size_bytes for tensor in tensors], dtype=float)
         narrowed = stored
-        if precision != "fp32":
-            narrowed = np.array([wire_bytes(tensor, precision) for tensor in tensors], dtype=float)
+        if self.codec is not PLAIN:
+            narrowed = np.array(list(map(self.codec.sent_bytes, tensors)), dtype=float)
             exact = list(exact_tensors(self.graph))
             narrowed[exact] = stored[exact]
         # By direction. Outside the U shape only results come down, and no gradient answers them.
@@ -138,8 +139,12 @@ class CostModel:
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
         for position, profile in enumerate(self.profiles.values()):
             if profile.wire:
-                plain = profile.wire.packing["fp32"]
-                narrow = profile.wire.packing[precision]
+                plain = profile.wire.packing[PLAIN.name]
+                if (narrow := profile.wire.packing.get(self.codec.name)) is None:
+                    raise PartitionerError(
+                        f"The {self.machines[position]}'s profile does not say what packing "
+                        f"{self.codec.name} takes. Profile it again with this release."
+                    )
                 send_s[position], receive_s[position] = np.where(
                     converted, _packing_s(narrow, stored), _packing_s(plain, stored)
                 )

@@ -104,7 +104,7 @@ def _notes(rules: Constraints, leaving: Flags) -> list[str]:
             )
     notes += cost.notes
     notes += rules.privacy_notes
-    if options.precision != "fp32":
+    if cost.codec.changes_values:
         notes.append(f"Sending {options.precision} changes the model's outputs.")
     if options.compute_w is not None:
         notes.append("Energy is modelled from the powers given, not measured.")

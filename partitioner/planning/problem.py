@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from partitioner.core.cuts import heads_at
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
@@ -83,9 +84,7 @@ class Problem:
         names = [names] if isinstance(names, str) else list(names)
         if not 1 <= len(names) <= cost.hops + cost.returns:
             raise PartitionerError(f"Name at most {cost.hops + cost.returns} cut(s), in order.")
-        heads, notes = zip(*map(cost.graph.cut_at, names), strict=True)
-        if list(heads) != sorted(heads, key=len):
-            raise PartitionerError(f"The cuts {' and '.join(names)} are not in the order they run.")
+        heads, notes = heads_at(cost.graph, names)
         placement = cost.uniform(cost.hops)
         if len(names) > cost.hops:
             placement[:] = 0
@@ -100,7 +99,7 @@ class Problem:
             raise PartitionerError(
                 f"The cut at {' and '.join(names)} {' and '.join(plan.violations)}."
             )
-        return plan if cost.returns else replace(plan, notes=(*filter(None, notes), *plan.notes))
+        return plan if cost.returns else replace(plan, notes=(*notes, *plan.notes))
 
     def cut_points(self, link: Link, every: int = 1) -> Plans:
         """All on the server, then each cut point, or one in `every`.
@@ -130,7 +129,7 @@ class Problem:
         rules = self.rules
         placement = placement.copy()
         for position, name in reversed(list(enumerate(names))):
-            placement[: self.cost.graph.position(name) + 1] = position
+            placement[: self.cost.graph.count_up_to(name)] = position
         placement[rules.last_stage] = 0
         (earlier, later) = rules.precedence
         tied = rules.tied

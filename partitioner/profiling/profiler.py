@@ -123,7 +123,7 @@ class _Profiler:
         count = (
             len(program.graph.nodes)
             if self._until is None
-            else program.graph.position(self._until) + 1
+            else program.graph.count_up_to(self._until)
         )
         if not count:
             raise PartitionerError(f"{self._until!r} is an input. Profile until a node.")

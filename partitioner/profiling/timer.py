@@ -219,6 +219,6 @@ class Timer:
             )
         return {
             slot: known[slot].detach().requires_grad_(program.graph.tensors[index].needs_gradient)
-            for index in program.graph.crossing(range(nodes.stop))
+            for index in program.cuts.entering(range(nodes.stop, len(program.units)))
             if (slot := program.slots[index]) in known
         }

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from partitioner.core.precision import PRECISIONS
 from partitioner.core.profile import Packing, WireCost
 from partitioner.execution.messages import decode, encode
 from partitioner.hardware.clocks import clock_for
 from partitioner.wire import transport
+from partitioner.wire.codecs.table import CODECS
 
 # From a few numbers to a tensor that no longer fits the nearer caches.
 _SIZES_BYTES = (4, transport.PIECE_BYTES, 2**22)
@@ -54,20 +54,18 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
 
     packing = {}
     tensors = [{"x": torch.linspace(-1, 1, size // 4, device=device)} for size in _SIZES_BYTES]
-    for precision in PRECISIONS:
+    for codec in CODECS.values():
         send_s = []
         receive_s = []
         for tensor in tensors:
-            message = transport.gather(encode(None, tensor, precision))
+            message = transport.gather(encode(None, tensor, codec))
             # Only one piece is copied while the link waits. The rest overlap with sending.
             end_s = max(0.0, piece_s - carry_s) / 2 * min(1, len(message) / transport.PIECE_BYTES)
-            send_s.append(
-                end_s + max(0.0, median_s(_RUNS, encode, None, tensor, precision) - pack_s)
-            )
+            send_s.append(end_s + max(0.0, median_s(_RUNS, encode, None, tensor, codec) - pack_s))
             receive_s.append(
                 end_s + max(0.0, median_s(_RUNS, decode, message, Any, device) - unpack_s)
             )
-        packing[precision] = Packing(_SIZES_BYTES, tuple(send_s), tuple(receive_s))
+        packing[codec.name] = Packing(_SIZES_BYTES, tuple(send_s), tuple(receive_s))
     return WireCost(carry_s / 2 + pack_s + unpack_s + wake_s, packing)
 
 

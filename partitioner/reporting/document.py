@@ -87,8 +87,8 @@ class Report:
                 for row in report_tables.cuts(study, k, every=True).data
             ]
         caption = (
-            f"{name}: predicted latency at {report_tables.cut_scope(study)}. Transfer includes round "
-            f"trips and packing. {provenance}"
+            f"{name}: predicted latency at {report_tables.cut_scope(study)}. Transfer includes "
+            f"round trips and packing. {provenance}"
         )
         self._add("cuts", charts.cuts(study), caption, shown)
         self._data["every-cut"] = every

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
-from partitioner.core.precision import exact_tensors
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
 from partitioner.execution.cuts import CutChoice, same_cut, stages_at
+from partitioner.execution.messages import encode
 from partitioner.execution.route import Call, Route
 from partitioner.execution.stages import Runner, Shapes, Tensors
 from partitioner.introspection.modules import Names, is_predictable, is_scripted
@@ -21,6 +22,9 @@ from partitioner.introspection.templates import ModuleTensor, OtherPath, Scope, 
 from partitioner.runtime.logs import logs_of
 from partitioner.runtime.protocol import Blueprint
 from partitioner.runtime.traced import TracedMode, TracedWorkload
+from partitioner.wire.codecs.codec import Codec
+from partitioner.wire.codecs.exactness import exact_tensors
+from partitioner.wire.framing import Message
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31
@@ -41,17 +45,9 @@ class Division(Route):
         self._flags: dict[int, tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]]] = {}
         graph = program.graph
         remote = set(self.remote.nodes)
-        read = (t for node in remote for t in graph.nodes[node].inputs)
-        made = (t for node in sorted(remote) for t in graph.products[node])
-        self.up = {
-            str(t): program.slots[t] for t in read if graph.tensors[t].producer not in remote
-        }
-        self.down = {
-            str(t): program.slots[t] for t in made if program.slots[t] in self.remote.outputs
-        }
+        self.up = {str(tensor): program.slots[tensor] for tensor in self.remote.input_tensors}
+        self.down = {str(tensor): program.slots[tensor] for tensor in self.remote.output_tensors}
         self.labels = {name for name in self.up if graph.tensors[int(name)].is_label}
-        # What crosses at full precision, either way.
-        self.exact = {str(t) for t in exact_tensors(graph) | program.results}
         self.result_slots = [program.slots[tensor] for tensor in program.results]
         wanted = {*self.last.shapes, *program.output_shapes}
         self.shapes_down = sorted(slot for slot in wanted if program.maker(slot) in remote)
@@ -67,6 +63,15 @@ class Division(Route):
         ]
         self.place_at = Names(program.recording.model).place_at
         self._describe_the_servers_state()
+
+    @cached_property
+    def exact(self) -> set[str]:
+        """What crosses as it is, either way, whatever the codec."""
+        return {str(t) for t in exact_tensors(self.program.graph) | self.program.results}
+
+    def encode(self, header: object, tensors: Named, codec: Codec) -> Message:
+        """A message with tensors or gradients that cross this cut."""
+        return encode(header, tensors, codec, self.exact if codec.changes_values else ())
 
     def _describe_the_servers_state(self) -> None:
         program = self.program

@@ -5,7 +5,6 @@ from typing import Any, Literal
 import msgspec
 
 from partitioner.core.graph import Graph
-from partitioner.core.precision import Precision
 from partitioner.core.profile import Machine, Mode
 
 # The root of a place, and its keys.
@@ -68,7 +67,7 @@ class Open(msgspec.Struct):
     weights: Weights
     updates: Updates
     optimizer_state: dict[str, int]
-    precision: Precision
+    codec: str
     keep: bool
     leads: bool = False
     wrappers: list[Literal["module", "_orig_mod"]] = []

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from partitioner.core.cuts import Cuts
 from partitioner.core.graph import Graph, Node, State, Tensor, Tie
 from partitioner.core.units import format_dtype
 from partitioner.introspection.places import ARGUMENTS
@@ -23,6 +24,9 @@ from partitioner.introspection.templates import ModuleTensor, Slot, holes
 from partitioner.tracing.actions import Action, Decision, attach_hook
 from partitioner.tracing.formulas import Check, Number, measures_in, shapes_in
 from partitioner.tracing.recording import Recording, state_name
+
+# A slot, and the node that made it or last changed it. No node made an input.
+Version = tuple[int, int | None]
 
 
 @dataclass
@@ -58,14 +62,13 @@ class Program:
         stored = [effect.value for effect in recording.effects]
         self.output_shapes = shapes_in(recording.output).union(*map(shapes_in, stored))
 
-        self._inputs: list[dict[tuple[int, int], None]] = [{} for _ in self.units]
-        self._after: list[set[int]] = [set() for _ in self.units]
+        self._inputs: list[dict[Version, None]] = [{} for _ in self.units]
+        self._after: list[set[int | None]] = [set() for _ in self.units]
         self._ties: list[Tie] = []
         # By the slot that first had a storage: its writes so far, as (node, slot written).
         self._writes: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._writes_seen: dict[int, int] = defaultdict(int)
-        # A version is a slot and the node that made it or last changed it; -1 made the inputs.
-        self._changed_by: dict[int, int] = {}
+        self._changed_by: dict[int, int | None] = {}
         self._follow_data()
         self._follow_shapes()
         self._tie_shared_state()
@@ -79,16 +82,21 @@ class Program:
             self.results = {t for t, readers in enumerate(self.graph.consumers) if not readers}
 
     @cached_property
+    def cuts(self) -> Cuts:
+        """What crosses any cut of the graph."""
+        return Cuts(self.graph, self.results)
+
+    @cached_property
     def following_dtypes(self) -> dict[int, torch.dtype]:
         """The traced dtype of each slot whose tensor follows the model's device and dtype."""
         values = {slot: self.values[slot] for slot in self.slots}
         here = self.recording.device
         return {s: v.dtype for s, v in values.items() if v.device == here and not v.is_number}
 
-    def maker(self, slot: int) -> int:
-        """The node that made a slot, or -1."""
+    def maker(self, slot: int) -> int | None:
+        """The node that made a slot. None for an input."""
         action = self.values[slot].maker
-        return -1 if action is None else self._node_of_action[action]
+        return None if action is None else self._node_of_action[action]
 
     def lineage(self, slot: int) -> list[int]:
         """The slot, then each that it is a view of in turn."""
@@ -112,8 +120,8 @@ class Program:
     def _node_by_action(self) -> dict[Action, int]:
         return dict(zip(self.recording.actions, self._node_of_action, strict=True))
 
-    def last_writer(self, slot: int) -> int:
-        """The node that gave a slot its final value, or -1."""
+    def last_writer(self, slot: int) -> int | None:
+        """The node that gave a slot its final value. None for an input that none wrote to."""
         return self._changed_by.get(slot, self.maker(slot))
 
     def _follow_data(self) -> None:
@@ -142,14 +150,14 @@ class Program:
         self._kept = [self._current(slot) for slot in (*self.overwritten, *self.stored_slots)]
         for root, writes in self._writes.items():
             if writes and self.values[root].source is not None:
-                self._tie(list(touched[root]), f"use {self._state_name(root)}, which changes")
+                self._tie_users_of(self._state_name(root), touched[root], same_stage=True)
         for node, action in zip(self._node_of_action, self.recording.actions, strict=True):
             if action.may_alias and self._writes[action.makes[0]]:
                 self._tie(
                     [self.maker(action.reads[0]), node], "make a copy that is then overwritten"
                 )
 
-    def _current(self, slot: int) -> tuple[int, int]:
+    def _current(self, slot: int) -> Version:
         """The version of `slot` that a read now gets."""
         lineage = self.lineage(slot)
         writes = self._writes[lineage[-1]]
@@ -164,11 +172,11 @@ class Program:
     def _follow_shapes(self) -> None:
         for check in {(c.formula, c.expected): c for c in self.recording.checks}.values():
             slots = measures_in(check.formula)
-            if (node := max(map(self.maker, slots))) < 0:
-                self.input_checks.append(check)
+            if makers := [node for node in map(self.maker, slots) if node is not None]:
+                self.units[max(makers)].checks.append(check)
+                self.units[max(makers)].shapes |= slots
             else:
-                self.units[node].checks.append(check)
-                self.units[node].shapes |= slots
+                self.input_checks.append(check)
         for node, unit in enumerate(self.units):
             for action in unit.actions:
                 unit.shapes |= measures_in(action.args) | measures_in(action.kwargs)
@@ -191,16 +199,26 @@ class Program:
                 for earlier, later in itertools.pairwise(nodes):
                     self._after[later].add(earlier)
             else:
-                self._tie(nodes, f"use {resident.place.name}, which changes")
+                self._tie_users_of(resident.place.name, nodes, same_stage=True)
         for slot, nodes in users.items():
             if slot in self.recording.changed_buffers:
-                self._tie(nodes, f"use {self._state_name(slot)}, which changes", same_stage=False)
+                self._tie_users_of(self._state_name(slot), nodes, same_stage=False)
             elif self.recording.training and self.values[slot].needs_gradient:
                 self._tie(nodes, f"share the parameter {self._state_name(slot)}", same_stage=False)
 
-    def _tie(self, nodes: list[int], reason: str, *, same_stage: bool = True) -> None:
-        if len(tied := tuple(sorted(set(nodes) - {-1}))) > 1:
-            self._ties.append(Tie(tied, reason, same_stage))
+    def _tie_users_of(self, state: str, nodes: Iterable[int], *, same_stage: bool) -> None:
+        self._tie(nodes, f"use {state}, which changes", same_stage=same_stage, shares_state=True)
+
+    def _tie(
+        self,
+        nodes: Iterable[int | None],
+        reason: str,
+        *,
+        same_stage: bool = True,
+        shares_state: bool = False,
+    ) -> None:
+        if len(tied := tuple(sorted({node for node in nodes if node is not None}))) > 1:
+            self._ties.append(Tie(tied, reason, same_stage, shares_state))
 
     def _state_name(self, slot: int) -> str:
         source = self.values[slot].source
@@ -215,10 +233,10 @@ class Program:
             inputs[f"{name}#2" if name in inputs else name] = slot
         read = {v for node, versions in enumerate(self._inputs) for v in versions if v[1] != node}
         made: list[set[int]] = [set(unit.actions[-1].makes) for unit in self.units]
-        for slot, node in (*read, *self._outputs, *self._kept):
-            if node >= 0:
-                made[node].add(slot)
-        names = {(slot, -1): name for name, slot in inputs.items()}
+        for slot, maker in (*read, *self._outputs, *self._kept):
+            if maker is not None:
+                made[maker].add(slot)
+        names: dict[Version, str] = {(slot, None): name for name, slot in inputs.items()}
         for node, slots in enumerate(made):
             name = self.units[node].actions[-1].name
             for k, slot in enumerate(sorted(slots)):
@@ -234,6 +252,7 @@ class Program:
             ]
             parameters += [tensor for action in unit.actions for tensor in action.packed]
             versions = [version for version in self._inputs[node] if version[1] != node]
+            after = self._after[node] - {node, *(maker for _, maker in versions)}
             last = unit.actions[-1]
             nodes.append(
                 Node(
@@ -241,9 +260,7 @@ class Program:
                     "checkpoint" if last.checkpoint else last.kind,
                     last.module,
                     tuple(index[version] for version in versions),
-                    tuple(
-                        sorted(self._after[node] - {-1, node} - {maker for _, maker in versions})
-                    ),
+                    tuple(sorted(n for n in after if n is not None)),
                     sum(p.numel() * p.element_size() for p in parameters if id(p) not in counted),
                     bool(parameters),
                     last.mixes and not last.checkpoint,
@@ -251,9 +268,9 @@ class Program:
                 )
             )
             counted.update(map(id, parameters))
-        distinct: dict[tuple[tuple[int, ...], bool], Tie] = {}
+        distinct: dict[tuple[tuple[int, ...], bool, bool], Tie] = {}
         for tie in self._ties:
-            distinct.setdefault((tie.nodes, tie.same_stage), tie)
+            distinct.setdefault((tie.nodes, tie.same_stage, tie.shares_state), tie)
         graph = Graph(
             tuple(nodes),
             tuple(tensors),
@@ -265,9 +282,7 @@ class Program:
         )
         return graph, [slot for slot, _ in names]
 
-    def _callers_states(
-        self, index: dict[tuple[int, int], int], tensors: list[Tensor]
-    ) -> list[State]:
+    def _callers_states(self, index: dict[Version, int], tensors: list[Tensor]) -> list[State]:
         """The arguments and attributes that the call changes. `index` finds a version's tensor."""
         recording = self.recording
         inputs = recording.arguments.slots | recording.old_state.slots
@@ -285,7 +300,7 @@ class Program:
             new.setdefault(owner(state_name(effect.place)), []).extend(_slots_in(effect.value))
         states = []
         for name, slots in new.items():
-            reads = [index[slot, -1] for own, slot in inputs.items() if owner(own) == name]
+            reads = [index[slot, None] for own, slot in inputs.items() if owner(own) == name]
             writes = sorted({index[slot, self.last_writer(slot)] for slot in slots})
             if reads or writes:
                 states.append(
@@ -317,14 +332,14 @@ class Program:
             for name, own in nodes.items()
         ]
 
-    def _tensor(self, name: str, slot: int, node: int) -> Tensor:
+    def _tensor(self, name: str, slot: int, node: int | None) -> Tensor:
         value = self.values[slot]
         # A write can give a gradient to a tensor that was made without one.
         needs_gradient = value.needs_gradient or (value.gains_gradient and node != self.maker(slot))
         return Tensor(
             name,
             math.prod(value.shape) * value.dtype.itemsize,
-            None if node < 0 else node,
+            node,
             needs_gradient and self.recording.training,
             value.shape,
             format_dtype(value.dtype),

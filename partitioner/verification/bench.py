@@ -20,6 +20,7 @@ from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.client.client import Client
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.wire.codecs.table import codec_named
 from partitioner.wire.connection import Connection
 from partitioner.workloads.placement import place
 
@@ -129,7 +130,12 @@ class Bench:
                 line = Connection(self._address, timeout=60 + 10 * plan.total_s, **self._access)
                 stack.callback(line.close)
                 client = Client(
-                    self._traced, line, plan, plan.mode, plan.options.precision, keep=False
+                    self._traced,
+                    line,
+                    plan,
+                    plan.mode,
+                    codec_named(plan.options.precision),
+                    keep=False,
                 )
                 clients.append(stack.enter_context(closing(client)))
                 check_hardware("server", self._server, client.server_machine)

@@ -10,6 +10,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
 from partitioner.core.units import format_seconds, parse_seconds
 from partitioner.wire import security, transport
+from partitioner.wire.framing import Message
 
 # How long a call waits for a connection that has worked, and is now broken, to come back.
 _RECONNECT_S = 3.0
@@ -62,7 +63,7 @@ class Connection:
         other._dial()
         return other
 
-    def call(self, name: str, message: transport.Message) -> memoryview:
+    def call(self, name: str, message: Message) -> memoryview:
         """The reply."""
         try:
             return self._call_patiently(name, message)
@@ -81,7 +82,7 @@ class Connection:
         self._methods: dict[str, transport.Method] = {}
         self._piece_bytes = transport.SMALLEST_PIECE_BYTES
 
-    def _call_patiently(self, name: str, message: transport.Message) -> memoryview:
+    def _call_patiently(self, name: str, message: Message) -> memoryview:
         give_up_s = None
         while True:
             try:
@@ -99,7 +100,7 @@ class Connection:
                     raise self._explain(error) from None
                 time.sleep(_RETRY_PAUSE_S)
 
-    def _call_once(self, name: str, message: transport.Message) -> memoryview:
+    def _call_once(self, name: str, message: Message) -> memoryview:
         if name not in self._methods:
             self._methods[name] = transport.Method(self._channel, name, self._header)
         start_s = time.perf_counter()

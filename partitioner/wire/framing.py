@@ -4,23 +4,26 @@ On a fast link those cost a sixth of the rate. Here a message is written as a li
 tensors' own memory, and read as views of the buffer that it arrived in.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
-import torch
 
-from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Count
-from partitioner.wire.transport import ALIGNMENT, Message
 
-_DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
-    **{"U8": torch.uint8, "BOOL": torch.bool, "C64": torch.complex64},
-}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# That of torch's own tensors. On any other, matrix products round differently.
+ALIGNMENT = 64
 _METADATA = "__metadata__"
+
+Message = list[bytes | memoryview]
+
+
+class Raw(NamedTuple):
+    """A tensor's bytes. Its `dtype` is written as safetensors does, such as `F32`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
 
 
 class _Entry(msgspec.Struct):
@@ -29,28 +32,26 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
-def write(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> Message:
+def value_bytes(dtype: str) -> int:
+    """What one value takes. A dtype's name ends in its number of bits."""
+    return 1 if dtype == "BOOL" else int(dtype.lstrip("BCFIU")) // 8
+
+
+def write(tensors: Mapping[str, Raw], metadata: dict[str, str]) -> Message:
     """The widest types come first, and then the largest, which keeps most tensors aligned."""
     table: dict[str, Any] = {_METADATA: metadata}
-    parts = []
+    order = sorted(tensors, key=lambda n: (-value_bytes(tensors[n].dtype), -len(tensors[n].data)))
     end = 0
-    order = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), -item[1].numel()))
-    for name, tensor in order:
-        if tensor.dtype not in _NAMES:
-            raise PartitionerError(f"A tensor of {tensor.dtype} cannot cross. Cut elsewhere.")
-        flat = tensor.cpu().resolve_conj().reshape(-1)
-        if flat.stride() != (1,):
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        parts.append(np.from_dlpack(flat.view(torch.uint8)).data)
-        table[name] = _Entry(
-            _NAMES[tensor.dtype], tuple(tensor.shape), (end, end := end + flat.nbytes)
-        )
+    for name in order:
+        dtype, shape, data = tensors[name]
+        table[name] = _Entry(dtype, shape, (end, end + len(data)))
+        end += len(data)
     start = msgspec.json.encode(table)
     start += b" " * (-(8 + len(start)) % ALIGNMENT)
-    return [len(start).to_bytes(8, "little") + start, *parts]
+    return [len(start).to_bytes(8, "little") + start, *(tensors[name].data for name in order)]
 
 
-def read(buffer: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def read(buffer: memoryview) -> tuple[dict[str, Raw], dict[str, str]]:
     """The tensors and the metadata. Raises unless the tensors fill the buffer exactly."""
     data_at = 8 + int.from_bytes(buffer[:8], "little")
     table = msgspec.json.decode(buffer[8:data_at])
@@ -59,17 +60,10 @@ def read(buffer: memoryview) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     tensors = {}
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        dtype = _DTYPES[entry.dtype]
-        (first, last) = entry.data_offsets
-        count, rest = divmod(last - first, dtype.itemsize)
-        if first != end or count < 0 or rest or (data_at + first) % dtype.itemsize:
+        first, last = entry.data_offsets
+        if first != end or last < first or (data_at + first) % value_bytes(entry.dtype):
             raise ValueError(f"{name} is not where it should be")
-        flat = (
-            torch.frombuffer(buffer, dtype=dtype, count=count, offset=data_at + first)
-            if count
-            else torch.empty(0, dtype=dtype)
-        )
-        tensors[name] = flat.view(entry.shape).detach()
+        tensors[name] = Raw(entry.dtype, entry.shape, buffer[data_at + first : data_at + last])
         end = last
     if data_at + end != len(buffer):
         raise ValueError("its length is not that of its tensors")

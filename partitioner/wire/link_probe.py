@@ -9,7 +9,7 @@ from typing import Any
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.wire.connection import Connection
-from partitioner.wire.transport import Message
+from partitioner.wire.framing import Message
 
 _PINGS = 15
 # Calls overlap, so that the link never waits for one to be packed.

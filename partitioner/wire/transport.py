@@ -20,6 +20,7 @@ import grpc
 import numpy as np
 
 from partitioner.core.errors import PartitionerError
+from partitioner.wire.framing import ALIGNMENT, Message
 
 # gRPC would otherwise log closed connections and taken ports to the terminal.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -28,9 +29,6 @@ SERVICE = "partitioner.v2.Split"
 LARGEST_MESSAGE_BYTES = 2**31 - 1
 PIECE_BYTES = 2**19
 SMALLEST_PIECE_BYTES = 2**14
-# That of torch's own tensors. On any other, matrix products round differently.
-ALIGNMENT = 64
-Message = list[bytes | memoryview]
 Handler = Callable[[memoryview, Any], Message]
 
 _REQUEST = struct.Struct("<QQ")

@@ -13,7 +13,43 @@ STORED = Path(__file__).parents[1] / "stored"
 def test_files_of_each_released_format_open_whole(path, tmp_path):
     pt.load(path).save(tmp_path / "again.json")
     saved, stored = (json.loads(own.read_text()) for own in (tmp_path / "again.json", path))
-    assert saved == stored | {"version": type(pt.load(path)).VERSION}
+    assert holds(saved, stored | {"version": type(pt.load(path)).VERSION})
+
+
+def holds(saved, stored):
+    """A migration may add keys, and must change no value."""
+    if isinstance(stored, dict):
+        return all(key in saved and holds(saved[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(saved) == len(stored) and all(map(holds, saved, stored))
+    return saved == stored
+
+
+def test_a_version_1_profile_learns_which_nodes_share_state():
+    """The model is `c(b(a(x)) + last)`, where `last` is a buffer with the previous call's `x`."""
+    profile = pt.load(STORED / "profile-1-state.json")
+    assert [tie.shares_state for tie in profile.graph.ties] == [True] * len(profile.graph.ties)
+    assert "c" in pt.plan(profile.scaled(1e6), profile, "wifi", private="x").device_nodes
+
+
+def test_a_version_1_file_that_cannot_be_migrated_is_called_damaged(tmp_path):
+    stored = json.loads((STORED / "profile-1-state.json").read_text())
+    stored["graph"]["ties"] = [7]
+    (tmp_path / "p.json").write_text(json.dumps(stored))
+    with pytest.raises(pt.PartitionerError, match="damaged"):
+        pt.load(tmp_path / "p.json")
+
+
+def test_a_profile_may_have_timed_other_codecs(tmp_path):
+    stored = json.loads((STORED / "profile-1.json").read_text())
+    stored["wire"]["packing"]["later"] = stored["wire"]["packing"].pop("int8")
+    (tmp_path / "p.json").write_text(json.dumps(stored))
+    profile, whole = pt.load(tmp_path / "p.json"), pt.load(STORED / "profile-1.json")
+    assert set(profile.wire.packing) == {"fp32", "fp16", "later"}
+    plans = [pt.plan(own, own, "4g", precision="fp16") for own in (profile, whole)]
+    assert plans[0] == plans[1]
+    with pytest.raises(pt.PartitionerError, match="what packing int8 takes"):
+        pt.plan(profile, profile, "4g", precision="int8")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

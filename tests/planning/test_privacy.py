@@ -6,7 +6,8 @@ from torch import nn
 
 import partitioner as pt
 from partitioner.core.graph import Graph, Node, State, Tensor, Tie
-from partitioner.core.privacy import kind_mixes, labels_like, private_nodes
+from partitioner.core.kinds import kind_mixes
+from partitioner.core.privacy import labels_like, private_nodes
 from tests.planning.graphs import floats, slow_and_fast
 from tests.tracing.awkward import with_forward
 
@@ -163,7 +164,7 @@ def test_kept_state_is_private_only_if_what_was_written_to_it_is(written, crossi
     "fields",
     [
         {"states": (State("bank", "resident", nodes=(0, 2)),)},
-        {"ties": (Tie((0, 2), "use bank, which changes"),)},
+        {"ties": (Tie((0, 2), "use bank, which changes", shares_state=True),)},
     ],
 )
 def test_a_buffer_carries_a_private_input_to_the_other_nodes_that_use_it(fields):

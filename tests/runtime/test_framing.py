@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from partitioner.core.errors import PartitionerError
 from partitioner.execution.messages import decode, encode
-from partitioner.wire import framing
 from partitioner.wire.transport import gather
 
 BASE = torch.arange(30.0).view(2, 3, 5)
@@ -27,14 +26,15 @@ TENSORS = {
 
 
 def test_the_library_reads_what_is_written():
-    assert_close(safetensors.torch.load(b"".join(framing.write(TENSORS, {}))), TENSORS)
+    assert_close(safetensors.torch.load(b"".join(encode(None, TENSORS))), TENSORS)
 
 
 def test_what_the_library_writes_is_read():
     dense = {name: t.clone(memory_format=torch.contiguous_format) for name, t in TENSORS.items()}
-    tensors, metadata = framing.read(bytearray(safetensors.torch.save(dense, {"a": "b"})))
+    message = bytearray(safetensors.torch.save(dense, {"header": "7", "forms": "{}"}))
+    header, tensors = decode(message, int)
     assert_close(tensors, TENSORS)
-    assert metadata == {"a": "b"}
+    assert header == 7
 
 
 def test_received_tensors_are_aligned_as_torchs_own_and_the_largest_is_not_copied():

@@ -12,10 +12,11 @@ from torch.testing import assert_close
 import partitioner as pt
 from partitioner.core.graph import Tensor
 from partitioner.core.library import shipped_profiles
-from partitioner.core.precision import exact_tensors, wire_bytes
 from partitioner.core.units import format_dtype
 from partitioner.execution.messages import decode, encode
-from partitioner.runtime.client import tail
+from partitioner.runtime.client.tail import RemoteTail
+from partitioner.wire.codecs.exactness import exact_tensors
+from partitioner.wire.codecs.table import CODECS
 from partitioner.wire.transport import gather, size_bytes
 from tests.tracing.awkward import with_forward
 
@@ -32,7 +33,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def crossed(tensor, precision="fp32"):
-    return decode(gather(encode(None, {"x": tensor}, precision)), None)[1]["x"]
+    return decode(gather(encode(None, {"x": tensor}, CODECS[precision])), None)[1]["x"]
 
 
 @both
@@ -67,6 +68,18 @@ def test_a_few_huge_channels_do_not_harm_the_others(tokens):
 
 
 @both
+@pytest.mark.parametrize("shape", [(4, 9, 200), (2, 3, 8, 8)])
+def test_a_codec_makes_the_same_of_a_numpy_array(precision, shape):
+    x = torch.randn(shape)
+    x[0, 0, 0] = math.inf
+    codec = CODECS[precision]
+    parts = codec.encode(x.numpy())
+    assert sum(p.nbytes for p in parts.values()) == sum(p.nbytes for p in codec.encode(x).values())
+    found = codec.decode(parts, x.numpy().dtype).reshape(shape)
+    assert_close(torch.from_numpy(found), crossed(x, precision))
+
+
+@both
 def test_zeros_stay_zeros(precision):
     x = torch.randn(8, 200) * (torch.rand(8, 200) > 0.5)
     x[0] = 0
@@ -84,9 +97,9 @@ def test_zeros_stay_zeros(precision):
 )
 def test_the_planned_bytes_are_those_that_are_sent(precision, dtype, shape):
     x = torch.randn(shape).to(dtype)
-    message = encode(None, {"x": x}, precision)
+    message = encode(None, {"x": x}, CODECS[precision])
     described = Tensor("x", x.nbytes, 0, shape=shape, dtype=format_dtype(dtype))
-    assert size_bytes(message[1:]) == wire_bytes(described, precision)
+    assert size_bytes(message[1:]) == CODECS[precision].sent_bytes(described)
     assert size_bytes(message) <= size_bytes(encode(None, {"x": x}))
 
 
@@ -181,12 +194,13 @@ def fourier_weights_before_a_hidden_log():
 )
 def test_every_cut_keeps_the_answer_and_sends_what_was_planned(build, precision, monkeypatch):
     def counting(*args):
-        message = encode(*args)
+        message = pack(*args)
         sent_bytes.append(size_bytes(message[1:]))
         return message
 
     sent_bytes = []
-    monkeypatch.setattr(tail, "encode", counting)
+    pack = RemoteTail.pack
+    monkeypatch.setattr(RemoteTail, "pack", counting)
     model, x = build()
     profile, expected = profiled(model.eval(), x), model(x)
     with pt.Server(copy.deepcopy(model), x, device="cpu") as server:

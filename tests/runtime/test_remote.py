@@ -24,6 +24,7 @@ from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.agreement import check_weights, fingerprint
 from partitioner.runtime.server.session import Session
 from partitioner.verification.paced_link import PacedLink
+from partitioner.wire.codecs.table import CODECS
 from partitioner.wire.connection import NoAnswer
 from partitioner.wire.transport import size_bytes
 from tests.splitting import fresh
@@ -138,11 +139,13 @@ def test_awkward_models_in_a_u(name):
 def test_precisions_keep_their_accuracy_at_any_scale(precision, tolerance, scale):
     x = scale * torch.randn(100, 100, generator=torch.Generator().manual_seed(0))
     given = {"x": x, "same": x, "ids": torch.arange(5), "mask": torch.tensor([0, -torch.inf])}
-    _, found = decode(bytearray().join(encode(None, given, precision, exact=["same"])), None)
+    _, found = decode(
+        bytearray().join(encode(None, given, CODECS[precision], exact=["same"])), None
+    )
     assert_close(found.pop("x"), given.pop("x"), rtol=0, atol=tolerance * float(x.abs().max()))
     assert_close(found, given, rtol=0, atol=0)
     width = {"fp32": 4, "fp16": 2, "int8": 1}[precision]
-    assert size_bytes(encode(None, {"x": x}, precision)) == pytest.approx(
+    assert size_bytes(encode(None, {"x": x}, CODECS[precision])) == pytest.approx(
         width * x.numel(), abs=900
     )
 

@@ -27,7 +27,7 @@ class Boundary:
 
     def unpack(self, packed: tuple[Any, ...]) -> tuple[Tensors, Shapes]:
         """The reverse of `pack`."""
-        count = len(self.slots) + bool(self.shape_ranks)
+        count = len(self.slots) + 1 if self.shape_ranks else len(self.slots)
         if len(packed) != count or not all(isinstance(t, torch.Tensor) for t in packed):
             raise PartitionerError(
                 "This half takes all of the tensors that the one before it returns, in the same "
@@ -50,23 +50,16 @@ def boundaries(route: Route) -> list[Boundary]:
     at_the_end = {*program.output_slots, *program.stored_slots, *route.copied_back}
     at_the_end.difference_update(route.withheld)
     ends = [tensor for tensor in program.results if program.slots[tensor] in at_the_end]
-    head: set[int] = set()
+    head: set[int | None] = {None}  # It has the inputs, which no node made.
     for k, nodes in enumerate(route.stages[:-1]):
         head.update(nodes)
-        made = (t for t in ends if graph.tensors[t].producer in head or _is_input(route, t))
-        slots = [program.slots[tensor] for tensor in sorted({*graph.crossing(head), *made})]
+        rest = (node for later in route.stages[k + 1 :] for node in later)
+        made = (t for t in ends if graph.tensors[t].producer in head)
+        slots = [program.slots[tensor] for tensor in sorted({*program.cuts.entering(rest), *made})]
         wanted = program.output_shapes.union(*(later.shapes for later in route.runners[k + 1 :]))
-        known = (
-            s
-            for s in sorted(wanted - set(slots))
-            if (maker := program.maker(s)) < 0 or maker in head
-        )
+        known = (s for s in sorted(wanted - set(slots)) if program.maker(s) in head)
         found.append(Boundary(slots, {slot: len(program.values[slot].shape) for slot in known}))
     return found
-
-
-def _is_input(route: Route, tensor: int) -> bool:
-    return route.program.graph.tensors[tensor].producer is None
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.division import Named
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.wire.connection import NoAnswer
-from partitioner.wire.transport import Message
+from partitioner.wire.framing import Message
 
 # A call yields each request with its tensors, is sent the reply, and returns its result.
 Exchange = Generator[tuple[Run, Named], tuple[Ran, Named], Any]

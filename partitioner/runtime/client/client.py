@@ -9,7 +9,6 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
-from partitioner.core.precision import parse_precision
 from partitioner.core.profile import Mode
 from partitioner.execution.cuts import CutChoice
 from partitioner.execution.premises import present_autocast
@@ -30,8 +29,9 @@ from partitioner.runtime.optimizer_watch import FetchOnUse
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import Reader
+from partitioner.wire.codecs.codec import Codec
 from partitioner.wire.connection import Connection, Forgotten, NoAnswer
-from partitioner.wire.transport import Message
+from partitioner.wire.framing import Message
 
 log = logging.getLogger("partitioner")
 Batch = tuple[Any, Any, Any]
@@ -49,7 +49,7 @@ class Client:
         line: Connection,
         at: CutChoice,
         mode: Mode,
-        precision: str,
+        codec: Codec,
         *,
         keep: bool = True,
     ) -> None:
@@ -64,13 +64,12 @@ class Client:
         # For each mode, the call that was broken off, until a retry claims its result.
         self._calls: dict[Mode, Resumable] = {}
         self._first = divide(traced, at, mode)
-        narrowing = parse_precision(precision)
         if keep and isinstance(at, Plan):
-            check_plan(at, self._first[mode], narrowing)
+            check_plan(at, self._first[mode], codec)
         training = self._first.get("training")
         self._optimizer = HeadOptimizer(traced, training) if training else None
         updates = self._optimizer.updates if self._optimizer else {}
-        self._tail = RemoteTail(traced, line, self._first, narrowing, updates, keep=keep)
+        self._tail = RemoteTail(traced, line, self._first, codec, updates, keep=keep)
         self.server_machine = self._tail.opened.machine
         self._routers = {
             own: Router([division], traced.roots, functools.partial(self._tail.trace, own, at))

@@ -6,10 +6,10 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
-from partitioner.core.precision import Precision, wire_bytes
 from partitioner.core.units import format_bytes
 from partitioner.hardware.machine import choose_device
 from partitioner.runtime.division import Division
+from partitioner.wire.codecs.codec import Codec
 
 
 def head_device(plan: Plan, present: torch.device) -> torch.device:
@@ -36,18 +36,18 @@ def _profiled_kind(source: str) -> str | None:
     return "mps" if re.fullmatch(r"measured on Apple .*GPU", source) else "cuda"
 
 
-def check_plan(plan: Plan, division: Division, precision: Precision) -> None:
+def check_plan(plan: Plan, division: Division, codec: Codec) -> None:
     """Raise if running the plan would send or hold more than its options allow."""
-    _check_input_sizes(plan, division, precision)
+    _check_input_sizes(plan, division, codec)
     _check_memory(plan, division)
 
 
-def _check_input_sizes(plan: Plan, division: Division, precision: Precision) -> None:
+def _check_input_sizes(plan: Plan, division: Division, codec: Codec) -> None:
     sizes = dict(plan.options.input_bytes)
     for name in division.up:
         tensor = division.program.graph.tensors[int(name)]
         planned = sizes.get(tensor.name, None if tensor.is_label else sizes.get("input"))
-        sent = tensor.size_bytes if name in division.exact else wire_bytes(tensor, precision)
+        sent = tensor.size_bytes if name in division.exact else codec.sent_bytes(tensor)
         if tensor.producer is None and planned is not None and sent > planned:
             raise PartitionerError(
                 f"The plan counts on sending {tensor.name} in {format_bytes(planned)}, and a "

@@ -22,6 +22,7 @@ from partitioner.runtime.client.client import Client
 from partitioner.runtime.client.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.inputs import Signature
+from partitioner.wire.codecs.table import PLAIN, codec_named
 from partitioner.wire.connection import Connection
 from partitioner.workloads.steps import move_modules
 from partitioner.workloads.workload import Workload, as_workload
@@ -156,6 +157,7 @@ def connect(
     if isinstance(at, Plan):
         mode = mode or at.mode
         precision = precision or at.options.precision
+    codec = codec_named(precision) if precision else PLAIN
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
     tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
     present = tensors[0].device if tensors else torch.device("cpu")
@@ -168,7 +170,7 @@ def connect(
         move_modules(work, here)
     line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout)
     try:
-        client = Client(TracedWorkload(work, here), line, at, chosen, precision or "fp32")
+        client = Client(TracedWorkload(work, here), line, at, chosen, codec)
         return RemoteModel(client, work, chosen)
     except BaseException:
         line.close()

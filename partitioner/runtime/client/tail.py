@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from partitioner.core.errors import PartitionerError
-from partitioner.core.precision import Precision
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes
 from partitioner.execution.cuts import CutChoice, Homes, no_such_cut, same_cut
@@ -41,8 +40,10 @@ from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing.api import Detour
 from partitioner.tracing.inputs import device_for
+from partitioner.wire.codecs.codec import Codec
 from partitioner.wire.connection import Connection, Forgotten
-from partitioner.wire.transport import Message, gather, size_bytes
+from partitioner.wire.framing import Message
+from partitioner.wire.transport import gather, size_bytes
 
 
 class RemoteTail:
@@ -53,7 +54,7 @@ class RemoteTail:
         traced: TracedWorkload,
         line: Connection,
         first: dict[Mode, Division],
-        precision: Precision,
+        codec: Codec,
         updates: Updates,
         *,
         keep: bool,
@@ -65,7 +66,7 @@ class RemoteTail:
         self._traced = traced
         self._line = line
         self._first = first
-        self._precision = precision
+        self._codec = codec
         self._updates = updates
         self._keep = keep
         # Each path that was traced later, with the request that has a server trace it too.
@@ -94,9 +95,11 @@ class RemoteTail:
         return self._send(name, message)
 
     def pack(self, header: object, tensors: Named, division: Division | None = None) -> Message:
-        """A message that the server will take. Only a `division`'s tensors are narrowed."""
-        precision = self._precision if division else "fp32"
-        message = encode(header, tensors, precision, division.exact if division else ())
+        """A message that the server will take. Only a `division`'s tensors are encoded."""
+        if division:
+            message = division.encode(header, tensors, self._codec)
+        else:
+            message = encode(header, tensors)
         if size_bytes(message) > (limit := self.opened.max_message_bytes):
             raise PartitionerError(
                 f"This step would send {format_bytes(size_bytes(message))}, over the server's "
@@ -270,7 +273,7 @@ class RemoteTail:
             traced.weights,
             self._updates,
             traced.state_checksums() if "training" in self._first else {},
-            self._precision,
+            self._codec.name,
             self._keep,
             leads=isinstance(traced.work.optimizer, torch.optim.Optimizer),
             wrappers=list(Names(model).paths[id(unwrap(model))]),  # type: ignore[arg-type]
@@ -324,7 +327,7 @@ class RemoteTail:
             message = gather(
                 self.pack(request, {n: made[s] for n, s in division.up.items()}, division)
             )
-            # The client's own tail gets what the server's does, narrowed in the same way.
+            # The client's own tail gets what the server's does, encoded in the same way.
             arrived = decode(message, Sample, self._traced.device)[1]
             own, drew = sample_stage(
                 division, model, roots, division.leaves(arrived, division.up), shapes

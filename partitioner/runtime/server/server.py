@@ -43,8 +43,8 @@ from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import address_of
 from partitioner.wire import security, transport
 from partitioner.wire.connection import Forgotten
+from partitioner.wire.framing import Message
 from partitioner.wire.link_probe import answer_probe
-from partitioner.wire.transport import Message
 from partitioner.workloads.steps import move_modules
 from partitioner.workloads.workload import Workload, as_workload
 

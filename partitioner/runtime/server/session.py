@@ -56,7 +56,8 @@ from partitioner.runtime.server.copies import copy_of
 from partitioner.runtime.server.residence import Residence
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.wire.transport import Message
+from partitioner.wire.codecs.table import codec_named
+from partitioner.wire.framing import Message
 
 _FETCH_BYTES = 64_000_000
 
@@ -68,7 +69,7 @@ class Session:
         work = traced.work
         self._traced = traced
         self._now_s = clock_for(traced.device).now_s
-        self._precision = request.precision
+        self._codec = codec_named(request.codec)
         self._keep = request.keep
         self._key_prefix = "".join(f"{wrapper}." for wrapper in request.wrappers)
         self._max_message_bytes = max_message_bytes
@@ -249,7 +250,7 @@ class Session:
             self._forward = division, inputs, outputs
         header.state = self._residence.report(division)
         header.compute_s = self._now_s() - start_s
-        return encode(header, reply, self._precision, division.exact)
+        return division.encode(header, reply, self._codec)
 
     def _take_back(self) -> Ran:
         """Undo the latest run, if it was tentative."""
@@ -265,7 +266,7 @@ class Session:
         _, inputs, outputs = self._forward
         pairs = []
         for name, gradient in tensors.items():
-            output = outputs.get(division.down.get(name, -1))
+            output = outputs[division.down[name]] if name in division.down else None
             if output is None or describe(output) != describe(gradient):
                 raise PartitionerError(
                     f"A gradient of {describe(gradient)} fits no output of the forward call."
@@ -275,7 +276,7 @@ class Session:
         start_s = self._now_s()
         self._step(pairs)
         header = Ran(self._now_s() - start_s, stepped=True, state=self._residence.report())
-        return encode(header, gradients(inputs, division.up), self._precision, division.exact)
+        return division.encode(header, gradients(inputs, division.up), self._codec)
 
     def _step(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self._undo = None

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from partitioner.core.precision import kind_magnifies
+from partitioner.core.kinds import kind_magnifies
 from partitioner.tracing.recorder.journal import Arguments, Journal, OpenCall
 
 _DIVISIONS = ("div", "truediv", "divide", "true_divide")

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from partitioner.core.privacy import kind_mixes
+from partitioner.core.kinds import kind_mixes
 from partitioner.introspection.templates import tensors_in
 from partitioner.tracing.formulas import numbers_in
 from partitioner.tracing.recorder.journal import Arguments, Journal, OpenCall

@@ -1,6 +1,6 @@
-"""The formats in which floating-point tensors can cross, what they take, and which stay exact.
+"""Which tensors cross exactly, whatever the codec.
 
-Narrowing rounds each value by a share of the largest in its group. A learned layer bears that, but
+A codec rounds each value by a share of the largest in its row. A learned layer bears that, but
 `log` does not, and nor does an age that shares a scale with an income. So tensors cross exactly
 from an input up to the first learned layer, unless it is known to be an image or a signal, and from
 the last learned layer up to a result or an operation that magnifies errors. The starred ones do:
@@ -11,48 +11,19 @@ the last learned layer up to a result or an operation that magnifies errors. The
 import math
 import re
 from collections.abc import Sequence
-from typing import Literal, get_args
 
-from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import LOSS, Graph, Node, Tensor
-from partitioner.core.privacy import (
-    given_inputs,
-    is_kind,
-    kind_activates,
-    kind_mixes,
-    plain_kind,
-)
+from partitioner.core.kinds import is_kind, kind_activates, kind_magnifies, kind_mixes
+from partitioner.core.privacy import given_inputs
+from partitioner.wire.codecs.rows import row_length
 
-Precision = Literal["fp32", "fp16", "int8"]
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-
-_FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
-_WIRE_BYTES = {"fp16": 2, "int8": 1}
-# A group of values has a float32 scale and, in int8, a byte that stands for 0.
-_GROUP_BYTES = {"fp16": 4, "int8": 5}
-# Shorter rows are joined into one group, so that scales stay a small part of a message.
-_SHORTEST_GROUP = 32
-# Transformers have a few channels that dwarf the rest. So in int8 one channel in this many has two
-# more bytes for each value, and two for its index, which limits the length of such a row.
-_CHANNELS_PER_OUTLIER = 64
-_OUTLIER_BYTES = 2
-_LENGTHS_WITH_OUTLIERS = range(128, 2**15)
-# About what narrowing a tensor adds to the header of a message.
-_HEADER_BYTES = 400
 # A longer row that goes straight into a linear layer is taken for a signal, in one unit.
 _MOST_FEATURES = 2048
 # A statistic of at least this many values hardly feels their rounding.
 _FEWEST_AVERAGED = 16
 
 # Kinds of layers and operations, in lower case and without underscores.
-# A small change in what these read can be a large one in what they make.
-_MAGNIFYING = re.compile(
-    r"""log(2|10|1p|it)? | xlogy | logmel.* | .*todb | mfcc | binarycrossentropy | bceloss
-    | round | floor | ceil | trunc | frac | floordiv(ide)? | f?mod | remainder | eq | ne | isin
-    | sin | cos | tan | inv | inverse | linalg(inv|solve|cholesky)""",
-    re.VERBOSE,
-)
-# So it can for these, but they mostly read a statistic, as a normalization's `rsqrt` does.
+# These magnify errors too, but they mostly read a statistic, as a normalization's `rsqrt` does.
 _STEEP_NEAR_ZERO = re.compile(r"reciprocal|r?sqrt")
 _DIVIDING = re.compile(r"(true)?div(ide)?")
 _REDUCING = re.compile(r"sum|(var|std)?mean|var|std|.*norm|a?max|a?min|matmul|bmm|einsum")
@@ -72,76 +43,10 @@ _HARMLESS = re.compile(r".*(drop|stochasticdepth|flatten|identity|shuffle|permut
 _CONVOLUTION = re.compile(r"[Cc]onv(Transpose|_transpose)?[123]d")
 
 
-def parse_precision(name: str) -> Precision:
-    """`name`, if it is one of `PRECISIONS`."""
-    for precision in PRECISIONS:
-        if name == precision:
-            return precision
-    raise PartitionerError(f"The precision {name!r} is unknown. Use fp32, fp16 or int8.")
-
-
-def group_length(shape: Sequence[int]) -> int:
-    """How many neighbouring values share one scale.
-
-    That is a channel of one image, which has four axes or more. Otherwise it is the last axis,
-    which is one token of a sequence, or one sample.
-    """
-    first_axis = 2 if len(shape) >= 4 else max(len(shape) - 1, 0)
-    while first_axis > 0 and math.prod(shape[first_axis:]) < _SHORTEST_GROUP:
-        first_axis -= 1
-    return math.prod(shape[first_axis:])
-
-
-def outlier_count(shape: Sequence[int]) -> int:
-    """How many channels of a token or a sample int8 keeps from setting the scale of the others."""
-    length = group_length(shape)
-    if len(shape) in (2, 3) and length in _LENGTHS_WITH_OUTLIERS:
-        return length // _CHANNELS_PER_OUTLIER
-    return 0
-
-
-def is_narrowed(shape: Sequence[int], dtype: str, precision: Precision) -> bool:
-    """Whether such a tensor gets smaller at `precision`. `fp32` sends every tensor as it is."""
-    count = math.prod(shape)
-    return _narrowed_bytes(count, shape, dtype, precision) is not None
-
-
-def wire_bytes(tensor: Tensor, precision: Precision) -> int:
-    """What `tensor`, or its gradient, takes on the link, unless it is among `exact_tensors`.
-
-    An imported tensor has no dtype or shape, and counts as float32 with no scales.
-    """
-    dtype = tensor.dtype or "float32"
-    if dtype not in _FLOAT_BYTES:
-        return tensor.size_bytes
-    count = tensor.size_bytes // _FLOAT_BYTES[dtype]
-    return _narrowed_bytes(count, tensor.shape, dtype, precision) or tensor.size_bytes
-
-
-def kind_magnifies(kind: str) -> bool:
-    """Whether an operation of this kind can turn a small change into a large one."""
-    return bool(_MAGNIFYING.fullmatch(plain_kind(kind)))
-
-
 def exact_tensors(graph: Graph) -> set[int]:
-    """The tensors that are never narrowed, nor their gradients. Takes time linear in the graph."""
+    """The tensors that are never encoded, nor their gradients. Takes time linear in the graph."""
     labels = (index for index, tensor in enumerate(graph.tensors) if tensor.is_label)
     return {*graph.written_back, *labels, *_features(graph), *_results(graph), *_magnified(graph)}
-
-
-def _narrowed_bytes(
-    count: int, shape: Sequence[int] | None, dtype: str, precision: Precision
-) -> int | None:
-    """For `count` values, grouped as in `shape`. None if nothing would be gained."""
-    if precision == "fp32" or dtype not in _FLOAT_BYTES:
-        return None
-    size_bytes = count * _WIRE_BYTES[precision]
-    if shape is not None and (length := group_length(shape)):
-        group_count = math.ceil(count / length)
-        size_bytes += group_count * _GROUP_BYTES[precision]
-        if precision == "int8":
-            size_bytes += (group_count + 1) * outlier_count(shape) * _OUTLIER_BYTES
-    return size_bytes if size_bytes + _HEADER_BYTES < count * _FLOAT_BYTES[dtype] else None
 
 
 def _features(graph: Graph) -> set[int]:
@@ -165,7 +70,7 @@ def _features(graph: Graph) -> set[int]:
 
 
 def _signals(graph: Graph) -> set[int]:
-    """The tensors whose groups are known to be in one unit, from the layers that they go to.
+    """The tensors whose rows are known to be in one unit, from the layers that they go to.
 
     A convolution slides along time or space. Any other layer may be reading features.
     """
@@ -187,7 +92,7 @@ def _signals(graph: Graph) -> set[int]:
                     continue  # A skip leaves the matter to the tensor's other readers.
             else:
                 is_signal = False
-            joins_channels = group_length(shape) > max(math.prod(shape[2:]), shape[-1])
+            joins_channels = row_length(shape) > max(math.prod(shape[2:]), shape[-1])
             if is_signal and not joins_channels:
                 signals.add(tensor)
             else:

@@ -1,0 +1,1 @@
+"""The forms in which floating-point tensors can cross: one class each, listed in `table`."""
