@@ -12,6 +12,7 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Count, Tensor
 from partitioner.core.units import format_dtype
+from partitioner.introspection import internals
 from partitioner.wire.codecs.codec import Codec
 from partitioner.wire.codecs.table import PLAIN, codec_named
 
@@ -35,7 +36,7 @@ class Quantized(msgspec.Struct, tag=True, array_like=True):
 
     def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
         values = parts["values"].to(device)
-        return torch._make_per_tensor_quantized_tensor(values, self.scale, self.zero_point)
+        return internals.quantized_from_integers(values, self.scale, self.zero_point)
 
 
 class Sparse(msgspec.Struct, tag=True, array_like=True):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from partitioner.introspection import internals
 from partitioner.introspection.templates import Hole, Nest, Path, Scope, Slot, Submodule
 from partitioner.tracing.actions import Action
 from partitioner.tracing.formulas import Check, Extent, Formula
@@ -68,7 +69,7 @@ def generate(instructions: list[Instruction], *, probed: bool) -> StageFunction:
         if not path:
             return "owner"
         if (parent := path[:-1]) not in containers:
-            children = f"{module(parent)}._modules"
+            children = f"{module(parent)}.{internals.CHILDREN}"
             containers[parent] = f"m{len(containers)}"
             lines.append(f"{containers[parent]} = {children}")
         return f"{containers[parent]}[{path[-1]!r}]"

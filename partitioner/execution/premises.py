@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import internals
 from partitioner.introspection.looks import Look, Watch
-from partitioner.introspection.modules import HOOK_TABLES, is_scripted, unwrap
+from partitioner.introspection.modules import is_scripted, unwrap
 from partitioner.introspection.origins import is_users_file
 from partitioner.introspection.places import MODEL, Outside, Place
 from partitioner.introspection.templates import FloatType, Scope, Submodule, fill, holes
@@ -32,12 +33,12 @@ class Premises:
         self.structure = Watch(
             Look.at(place.child(name), vars(module)[name])
             for place, module in opened
-            for name in ("_modules", "_parameters")
+            for name in (internals.CHILDREN, internals.PARAMETERS)
         )
         hooks = (
             Look.at(place.child(name), vars(module)[name])
             for place, module in opened
-            for name in HOOK_TABLES
+            for name in internals.HOOK_TABLES
         )
         # Some code keeps values on its weights, as in `weight.scale`.
         marked = ((name, p) for name, p in recording.model.named_parameters() if vars(p))
@@ -45,7 +46,7 @@ class Premises:
         self.values = Watch((*map(_without_buffers, recording.premises), *hooks, *marks))
         self._tree = Scope(recording.model, {}, {})
         self._facts = list({(id(f.source), f.name): f for f in recording.facts}.values())
-        self._buffers = [
+        self._present_buffers = [
             (look.holder, key, look.place.child(key).name)
             for look in recording.premises
             for key in _without_buffers(look).ignored - look.ignored
@@ -61,7 +62,7 @@ class Premises:
 
     def __getstate__(self) -> dict[str, Any]:
         emptied: dict[str, Any] = {
-            name: [] for name in ("_frozen", "_facts", "_buffers", "_classes")
+            name: [] for name in ("_frozen", "_facts", "_present_buffers", "_classes")
         }
         return vars(self) | emptied | {"_tree": None}
 
@@ -70,17 +71,16 @@ class Premises:
 
         A library's hooks, such as those of torch's counter of operations, are left to run.
         """
-        for name in HOOK_TABLES if self._opens_modules else ():
-            for hook in getattr(nn.modules.module, f"_global{name}").values():
-                function = getattr(hook, "func", hook)
-                code = getattr(function, "__code__", None)
-                code = code or getattr(type(function).__call__, "__code__", None)
-                if code and is_users_file(code.co_filename):
-                    raise PartitionerError(
-                        f"The global module hook {code.co_name} would miss the model and its "
-                        "containers, which a split does not call. Remove it, and register it on "
-                        "each module that it is meant for."
-                    )
+        for hook in internals.global_hooks() if self._opens_modules else ():
+            function = getattr(hook, "func", hook)
+            code = getattr(function, "__code__", None)
+            code = code or getattr(type(function).__call__, "__code__", None)
+            if code and is_users_file(code.co_filename):
+                raise PartitionerError(
+                    f"The global module hook {code.co_name} would miss the model and its "
+                    "containers, which a split does not call. Remove it, and register it on "
+                    "each module that it is meant for."
+                )
 
     def broken(self) -> str | None:
         """The first change that the actions would not follow, if there is one."""
@@ -89,7 +89,7 @@ class Premises:
         for module, kind, place in self._classes:
             if type(module) is not kind:
                 return f"{place.name} was a {kind.__name__}, and now is a {type(module).__name__}"
-        for table, key, name in self._buffers:
+        for table, key, name in self._present_buffers:
             if table.get(key) is None:
                 return f"{name} is None now"
         for source, name, value in self._facts:
@@ -112,7 +112,7 @@ def present_autocast() -> list[tuple[str, torch.dtype]]:
 
 def _without_buffers(look: Look) -> Look:
     """Actions look a buffer up in each call. Only whether it is None is taken for granted."""
-    if look.place.keys[-1:] != ("_buffers",):
+    if look.place.keys[-1:] != (internals.BUFFERS,):
         return look
     present = {key for key, value in look.entries.items() if isinstance(value, torch.Tensor)}
     return replace(look, ignored=look.ignored | present)
@@ -129,4 +129,7 @@ def _opened_modules(recording: Recording) -> Iterator[tuple[Place, nn.Module]]:
         if module is not None and module not in done and not is_scripted(module):
             done.add(module)
             yield place, module
-            pending += [(place.child("_modules").child(n), m) for n, m in module._modules.items()]
+            pending += [
+                (place.child(internals.CHILDREN).child(n), m)
+                for n, m in internals.children(module).items()
+            ]

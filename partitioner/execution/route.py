@@ -11,7 +11,7 @@ from partitioner.core.graph import LABELS
 from partitioner.execution.premises import Premises
 from partitioner.execution.stages import Runner, Shapes, Tensors
 from partitioner.execution.undo import Undo
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.looks import Change
 from partitioner.introspection.places import ARGUMENTS, MISSING, Place, Roots
 from partitioner.introspection.templates import (
@@ -126,7 +126,9 @@ class Route:
         self.needs_its_call = bool(self.copied_back or self._read_places or refers or withheld)
         self.needs_the_model = any(p.root == places.MODEL for p in (*self._read_places, *refers))
         # The halves take a buffer that a call replaces from the model.
-        self.needs_the_model |= any(e.place.keys[-2:-1] == ("_buffers",) for e in self._effects)
+        self.needs_the_model |= any(
+            e.place.keys[-2:-1] == (internals.BUFFERS,) for e in self._effects
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a half brings its own runners, and no other part of the model."""

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from partitioner.execution.stages import Runner
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.bytecode import Use
 from partitioner.introspection.looks import Look, looks_within
 from partitioner.introspection.modules import hook_tables, is_scripted
@@ -47,7 +47,7 @@ class Undo:
 def _looks_for_hooks(runner: Runner, scope: Scope) -> list[Look]:
     """A hook may have been added since the trace, and the stage may add some itself."""
     called = [member.fill(scope) for member in runner.members if isinstance(member, Submodule)]
-    parts = (part for m in called for part in (m.modules() if m._modules else (m,)))
+    parts = (part for m in called for part in (m.modules() if internals.children(m) else (m,)))
     tables = [table for part in parts if not is_scripted(part) for table in hook_tables(part)]
     looks = [Look.at(Place(Outside(t)), t) for t in tables if runner.adds_hooks]
     if hooks := [hook for table in tables if table for hook in table.values()]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.places import MISSING, Place
 
 
@@ -79,7 +79,7 @@ class Change(NamedTuple):
         """Such as `drop.p was 0.1, and now is 0.5`."""
         keys = self.place.keys
         name = self.place.name
-        if len(keys) > 1 and str(keys[-2]).endswith("_hooks"):
+        if len(keys) > 1 and keys[-2] in internals.HOOK_TABLES:
             owner = Place(self.place.root, keys[:-2]).name
             return f"{owner} has {'lost' if self.new is MISSING else 'gained'} a hook"
         if all(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from partitioner.core.graph import LABELS, LOSS
+from partitioner.introspection import internals
 from partitioner.introspection.places import Place
 from partitioner.introspection.templates import Path, tensors_in
 
@@ -16,7 +17,6 @@ ARITHMETIC = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The attributes that every module has.
 TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -24,8 +24,8 @@ TORCHS_OWN = frozenset(vars(nn.Module()))
 def wrapped(module: nn.Module) -> nn.Module | None:
     """The model inside a `DataParallel` or `torch.compile` wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return module._modules["module"]
-    return None if is_scripted(module) else module._modules.get("_orig_mod")
+        return internals.children(module).get("module")
+    return None if is_scripted(module) else internals.children(module).get(internals.COMPILED_MODEL)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -54,17 +54,18 @@ def is_scripted(module: nn.Module) -> bool:
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Where a module keeps its hooks: the two forward kinds, then the two backward ones."""
     attributes = vars(module)
-    return [attributes[name] for name in HOOK_TABLES]
+    return [attributes[name] for name in internals.HOOK_TABLES]
 
 
 def own_tensors(module: nn.Module) -> dict[str, Any]:
     """A module's own buffers and parameters. A scripted one keeps them in no real dict."""
-    return dict((*module._buffers.items(), *module._parameters.items()))
+    return dict((*internals.buffers(module).items(), *internals.parameters(module).items()))
 
 
 def has_hooks(module: nn.Module, *, backward_only: bool = False) -> bool:
     """Whether calling the module runs hooks of its own."""
-    return any(hook_tables(module)[2 * backward_only :])
+    names = internals.BACKWARD_HOOKS if backward_only else internals.HOOK_TABLES
+    return any(map(vars(module).get, names))
 
 
 def is_altered(module: nn.Module) -> bool:
@@ -85,8 +86,8 @@ def is_predictable(module: nn.Module) -> bool:
 def minds_its_mode(module: nn.Module) -> bool:
     """Whether the module itself may compute something else in train mode."""
     is_torchs = type(module).__module__.startswith("torch.nn.modules.")
-    has_dropout = isinstance(module, nn.modules.dropout._DropoutNd) or vars(module).get("dropout")
-    is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+    has_dropout = isinstance(module, internals.Dropout) or vars(module).get("dropout")
+    is_norm = isinstance(module, internals.RunningNorm)
     return not is_torchs or bool(has_dropout) or is_norm or isinstance(module, nn.RReLU)
 
 
@@ -105,11 +106,9 @@ def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Copies of the weights that quantized layers keep outside their parameters and buffers."""
     found: dict[str, torch.Tensor] = {}
     for path, part in module.named_modules():
-        if type(part).__module__.startswith("torch.ao.nn.") and hasattr(part, "_weight_bias"):
-            weights = [weight.detach() for weight in tensors_in(part._weight_bias())]
-            # A layer and the `_packed_params` inside it both give them.
-            if not path.endswith("_packed_params"):
-                found |= {f"{path}.packed{k}".lstrip("."): t for k, t in enumerate(weights)}
+        if unpacked := internals.unpacked_weights(path, part):
+            weights = enumerate(tensors_in(unpacked))
+            found |= {f"{path}.packed{k}".lstrip("."): weight.detach() for k, weight in weights}
     return found
 
 
@@ -126,12 +125,12 @@ def operation_name(function: Any) -> str:
     name = str(getattr(function, "__name__", type(function).__name__))
     if name in ("__get__", "__set__"):
         attribute = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
-        return f"{'set_' * (name == '__set__')}{attribute}"
+        return f"set_{attribute}" if name == "__set__" else str(attribute)
     if not name.startswith("__"):
         return name.partition(".")[0]
     name = name.strip("_")
     if name[0] in "ri" and name[1:] in (*ARITHMETIC, "div", "matmul"):
-        return name[1:] + "_" * (name[0] == "i")
+        return f"{name[1:]}_" if name[0] == "i" else name[1:]
     return name
 
 
@@ -150,7 +149,7 @@ class Names:
         if id(module) not in self.paths:
             self.paths[id(module)] = path
             self.labels[id(module)] = ".".join(label)
-            for name, child in module._modules.items():
+            for name, child in internals.children(module).items():
                 if child is not None:
                     self._visit(
                         child, (*path, name), label if child is wrapped(module) else (*label, name)

@@ -5,7 +5,7 @@ closure's cell. Its *entries* are what it holds, by key. A list, a set, an array
 random numbers have the one entry `ALL`. A *place* is a path of keys from a root, so the same place
 can be found in the next call's arguments, or in a server's copy of the model:
 
-    Place(MODEL, ("_modules", "decoder", "cache", "keys"))  # model.decoder.cache["keys"]
+    Place(MODEL, (CHILDREN, "decoder", "cache", "keys"))  # model.decoder.cache["keys"]
 """
 
 import argparse
@@ -30,6 +30,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+
+from partitioner.introspection import internals
 
 MODEL = "model"
 LOSS = "loss"
@@ -60,7 +62,6 @@ _RESOURCES = (
     *(io.IOBase, socket.socket, queue.Queue, threading.Thread, threading.Event),
     *(type(threading.Lock()), type(threading.RLock())),
 )
-_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _DEEPEST = 8
 # What a longer container holds, such as a data set's rows, is not looked into.
 _MOST_CHILDREN = 10_000
@@ -107,7 +108,7 @@ class Place:
     @staticmethod
     def of_module(path: Iterable[str], root: str = MODEL) -> "Place":
         """That of the submodule with these names."""
-        return Place(root, tuple(key for name in path for key in ("_modules", name)))
+        return Place(root, tuple(key for name in path for key in (internals.CHILDREN, name)))
 
     @property
     def name(self) -> str:
@@ -115,7 +116,7 @@ class Place:
         start = self.root.label if isinstance(self.root, Outside) else ""
         if self.root == LOSS:
             start = LOSS
-        keys = (str(k) for k in self.keys if k not in (*_REGISTRIES, ALL, "cell_contents"))
+        keys = (str(k) for k in self.keys if k not in (*internals.REGISTRIES, ALL, "cell_contents"))
         return ".".join(filter(None, (start, *keys))) or "the model"
 
     def child(self, key: Any) -> "Place":
@@ -352,6 +353,11 @@ def walk(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
                     for keys, part in children(*item)
                     if type(part) not in PLAIN
                 )
+
+
+def detached_copy(value: Any) -> Any:
+    """A copy that shares no holder and no tensor with `value`, and is part of no autograd graph."""
+    return rebuild(value, lambda leaf: leaf.detach().clone() if torch.is_tensor(leaf) else leaf)
 
 
 def rebuild(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any] | None = None) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import nn
 
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.bytecode import Use, mentions
 from partitioner.introspection.looks import Look
 from partitioner.introspection.modules import TORCHS_OWN, hook_tables, is_scripted
@@ -116,7 +116,7 @@ class _Search:
         self._uses: dict[int, set[Use]] = {}
         self.code: list[types.CodeType] = []
         self._results: list[Reached] = []
-        self._word_count = -1
+        self._word_count: int | None = None
         self._follow(place, value, 0, Use.READS, directly=True)
 
     def results(self) -> list[Reached]:
@@ -275,7 +275,7 @@ class _Search:
         self._reach.sandbox.adopt(module)
         keys = [key for key in vars(module) if key not in TORCHS_OWN or key == "training"]
         self._reached.append(Reached(place, module, tuple(keys)))
-        for key in (*keys, "_modules", "_parameters", "_buffers"):
+        for key in (*keys, *internals.REGISTRIES):
             self._follow_entry(place, key, vars(module)[key], depth, Use.READS)
         self._reach.words.add("forward")
         self._class(type(module), depth)

@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import internals
 from partitioner.introspection.looks import Look
 from partitioner.introspection.modules import is_scripted
+from partitioner.introspection.places import GENERATORS, Outside, Place
 
 # Each module has a dozen empty tables for hooks.
 _EMPTY_KINDS = (dict, OrderedDict, set)
@@ -154,13 +156,19 @@ class Sandbox(ExitStack):
             else:
                 self._remember_content(value)
         for name, buffer in (
-            module._buffers.items() if type(module._buffers) in _EMPTY_KINDS else ()
+            internals.buffers(module).items()
+            if type(internals.buffers(module)) in _EMPTY_KINDS
+            else ()
         ):
             # A model that was run with gradients on can leave a buffer that is part of a graph.
             if buffer is not None and not buffer.is_leaf:
-                module._buffers[name] = buffer.detach()
+                internals.buffers(module)[name] = buffer.detach()
         loose = [value for value in attributes.values() if isinstance(value, torch.Tensor)]
-        for tensor in (*module._parameters.values(), *module._buffers.values(), *loose):
+        for tensor in (
+            *internals.parameters(module).values(),
+            *internals.buffers(module).values(),
+            *loose,
+        ):
             if tensor is None or id(tensor) in self._originals:
                 continue
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -178,12 +186,8 @@ class Sandbox(ExitStack):
                     self.lend([tensor])
 
     def _remember_content(self, value: Any, depth: int = 3) -> None:
-        if isinstance(value, random.Random):
-            self.callback(value.setstate, value.getstate())
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            self.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
-        elif isinstance(value, np.random.Generator):
-            self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        if isinstance(value, GENERATORS):
+            self.callback(Look.at(Place(Outside(value)), value).restore)
         elif isinstance(value, SimpleNamespace):
             self._remember_content(vars(value), depth)
         elif isinstance(value, dict | list | set | deque) and depth:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.places import Place, Roots
 
 Path = tuple[str, ...]
@@ -44,7 +44,7 @@ class Scope:
         """The submodule at `path`."""
         module: Any = self.owner
         for name in path:
-            module = module._modules[name]
+            module = internals.children(module)[name]
         return module
 
 
@@ -79,7 +79,11 @@ class ModuleTensor(Hole):
     def fill(self, scope: Scope) -> Any:
         module = scope.module(self.path[:-1])
         name = self.path[-1]
-        return module._parameters[name] if name in module._parameters else module._buffers[name]
+        return (
+            internals.parameters(module)[name]
+            if name in internals.parameters(module)
+            else internals.buffers(module)[name]
+        )
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from partitioner.core.memory import Block, BlockKind, Memory, moments
 from partitioner.execution.stages import Tensors
+from partitioner.introspection import internals
 from partitioner.profiling.rig import Probe, Rig
 from partitioner.profiling.workspace import Workspace, workspace_for
 
@@ -23,24 +23,25 @@ class _Storage:
     watcher: Any = None
 
 
-class _Tracker(TorchDispatchMode, Probe):
+class _Tracker(internals.DispatchMode, Probe):
     """Sees each operator's tensors, and hears when a storage is freed."""
 
     parts_updates = True
 
     def __init__(self, rig: Rig, workspace: Workspace) -> None:
-        TorchDispatchMode.__init__(self)
+        super().__init__()  # type: ignore[no-untyped-call]
         self._workspace = workspace
         self._rig = rig
         count = len(rig.nodes)
         self._running = [*range(count), *(reversed(range(count)) if rig.training else ())]
         self._running += range(count) if rig.training else ()
-        self._moment = -1
+        self._moment = 0
+        self._has_begun = False
         self._closed = False
         self._alive: dict[int, _Storage] = {}
         self._storages: list[_Storage] = []
         self._of_tensor: dict[int, _Storage] = {}
-        self._bytes = self._bytes_at_start = 0
+        self._bytes = 0
         self._working = [0] * len(self._running)
         for tensor in rig.inputs.values():
             self._find(tensor, "live", 0).size_bytes = 0
@@ -53,11 +54,6 @@ class _Tracker(TorchDispatchMode, Probe):
                     self._find(state, "optimizer", 0).nodes[node] = None
         self._bytes_at_start = self._bytes
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing is compiled here, and importing the compiler takes seconds."""
-        return False
-
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -65,7 +61,7 @@ class _Tracker(TorchDispatchMode, Probe):
         if not self._closed:
             node = self._running[self._moment]
             for tensor in _tensors(args):
-                if (storage := self._alive.get(tensor.untyped_storage()._cdata)) is not None:
+                if (storage := self._alive.get(internals.storage_id(tensor))) is not None:
                     storage.nodes[node] = None
             for tensor in _tensors([result]):
                 self._find(tensor, "live", self._moment + 1).nodes[node] = None
@@ -74,7 +70,8 @@ class _Tracker(TorchDispatchMode, Probe):
         return result
 
     def enter(self, moment: int) -> None:
-        if moment != self._moment and not self._closed:
+        if (moment != self._moment or not self._has_begun) and not self._closed:
+            self._has_begun = True
             self._workspace.begin(moment)
             self._moment = moment
             self._bytes_at_start = self._bytes
@@ -95,7 +92,7 @@ class _Tracker(TorchDispatchMode, Probe):
 
     def _find(self, tensor: torch.Tensor, kind: BlockKind, first: int) -> _Storage:
         storage = tensor.untyped_storage()
-        if (key := storage._cdata) not in self._alive:
+        if (key := internals.storage_id(tensor)) not in self._alive:
             found = self._alive[key] = _Storage(
                 kind, storage.nbytes(), first, len(self._running) - 1, {}
             )

@@ -187,7 +187,9 @@ class _Profiler:
         """Put only what the first nodes use on the accelerator."""
         scope = Scope(self._work.model, {}, {})
         members = [member.fill(scope) for member in Runner(program, range(count)).members]
-        for member in [*members, *[self._work.loss] * (count == len(program.units))]:
+        if count == len(program.units):
+            members.append(self._work.loss)
+        for member in members:
             if isinstance(member, nn.Module):
                 member.to(self._device)
             elif isinstance(member, torch.Tensor):
@@ -229,7 +231,7 @@ class _Profiler:
             notes=tuple(notes),
             wire=wire,
             graph=graph,
-            timings=(*measured.timings, *[None] * (len(graph.nodes) - count)),
+            timings=(*measured.timings, *(None for _ in graph.nodes[count:])),
             memory=measured.memory if count == len(graph.nodes) else None,
         )
 

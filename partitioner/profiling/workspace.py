@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from partitioner.introspection import internals
+
 _MARK = "partitioner moment "
 
 
@@ -35,14 +37,8 @@ class _CudaWorkspace(Workspace):
 
 
 class _CpuWorkspace(Workspace):
-    """Uses torch's older profiler: the newer one prints to the terminal, and probes for GPUs."""
-
     def __enter__(self) -> "_CpuWorkspace":
-        from torch.autograd import profiler_legacy
-
-        autograd: Any = torch.autograd
-        autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
-        self.callback(lambda: self._read(autograd._disable_profiler_legacy()))
+        self.enter_context(internals.logged_allocations(self._read))
         return self
 
     def begin(self, moment: int | None) -> None:
@@ -64,11 +60,9 @@ class _CpuWorkspace(Workspace):
 
 
 def workspace_for(device: torch.device) -> Workspace:
-    """The best that `device` offers. The CPU's cannot run inside the user's own profiler."""
+    """The best that `device` offers."""
     if device.type == "cuda":
         return _CudaWorkspace()
-    autograd: Any = torch.autograd
-    available = hasattr(autograd, "_enable_profiler_legacy")
-    if device.type == "cpu" and available and not autograd._profiler_enabled():
+    if device.type == "cpu" and internals.can_log_allocations():
         return _CpuWorkspace()
     return Workspace()

@@ -16,6 +16,7 @@ from partitioner.execution.cuts import CutChoice, same_cut, stages_at
 from partitioner.execution.messages import encode
 from partitioner.execution.route import Call, Route
 from partitioner.execution.stages import Runner, Shapes, Tensors
+from partitioner.introspection import internals
 from partitioner.introspection.modules import Names, is_predictable, is_scripted
 from partitioner.introspection.places import LOSS, MODEL, Place, Roots, walk
 from partitioner.introspection.templates import ModuleTensor, OtherPath, Scope, Submodule
@@ -96,10 +97,10 @@ class Division(Route):
     def _buffers_among(self, members: Iterable[ModuleTensor | Submodule]) -> list[Place]:
         tree = Scope(self.program.recording.model, {}, {})
         return [
-            self.place_at(state.path[:-1]).child("_buffers").child(state.path[-1])
+            self.place_at(state.path[:-1]).child(internals.BUFFERS).child(state.path[-1])
             for state in members
             if isinstance(state, ModuleTensor)
-            and state.path[-1] in (module := tree.module(state.path[:-1]))._buffers
+            and state.path[-1] in internals.buffers(module := tree.module(state.path[:-1]))
             and not is_predictable(module)
         ]
 

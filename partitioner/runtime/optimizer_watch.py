@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
 from partitioner.execution.optimizers.choice import own_options, refuse_hooks
 from partitioner.execution.optimizers.copies import states_of, with_wrapped
+from partitioner.introspection import internals
 from partitioner.runtime.client.changes import RECONNECT
 from partitioner.runtime.optimizer_state import read_state
 
@@ -59,7 +61,8 @@ class OptimizerWatch:
 
     def _read_versions(self) -> list[tuple[int, int]]:
         values = [v for entries in read_state(self._optimizer).values() for v in entries.values()]
-        return [(id(v), getattr(v, "_version", 0)) for v in (*states_of(self._optimizer), *values)]
+        held = (*states_of(self._optimizer), *values)
+        return [(id(v), internals.version(v) if isinstance(v, Tensor) else 0) for v in held]
 
 
 class FetchOnUse:
@@ -71,7 +74,7 @@ class FetchOnUse:
         self._hooks = [
             part.register_state_dict_pre_hook(lambda _: fetch())
             for part in with_wrapped(optimizer)
-            if hasattr(part, "_optimizer_state_dict_pre_hooks")  # A wrapper may have none.
+            if hasattr(part, internals.STATE_DICT_HOOKS)  # A wrapper may have none.
         ]
 
     def renew(self) -> None:

@@ -1,6 +1,6 @@
 """The headers of the messages between a client and a server."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -70,7 +70,7 @@ class Open(msgspec.Struct):
     codec: str
     keep: bool
     leads: bool = False
-    wrappers: list[Literal["module", "_orig_mod"]] = []
+    wrappers: list[str] = []
 
 
 class Opened(msgspec.Struct):

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.looks import Look, looks_within
-from partitioner.introspection.modules import HOOK_TABLES, TORCHS_OWN, is_predictable, is_scripted
+from partitioner.introspection.modules import TORCHS_OWN, is_predictable, is_scripted
 from partitioner.introspection.places import MISSING, Outside, Place, Roots
 from partitioner.introspection.templates import Submodule
 from partitioner.runtime.division import Division
@@ -27,18 +27,20 @@ def remote_modules(
         if isinstance(module, nn.Module) and not is_scripted(module) and id(module) not in seen:
             seen.add(id(module))
             yield place, module
-            pending += [place.child("_modules").child(name) for name in module._modules]
+            pending += [
+                place.child(internals.CHILDREN).child(name) for name in internals.children(module)
+            ]
 
 
 def layer_looks(divisions: Iterable[Division], roots: Roots) -> list[Look]:
     """What only a user changes: hooks, and the settings of torch's own layers."""
     looks = []
     for place, module in remote_modules(divisions, roots):
-        tables = [*HOOK_TABLES]
+        tables = [*internals.HOOK_TABLES]
         if is_predictable(module):
             public = [key for key in vars(module) if key[0] != "_" and key not in TORCHS_OWN]
             looks.append(Look.at(place, module, [*public, "forward"]))
-            tables.append("_buffers")
+            tables.append(internals.BUFFERS)
         looks += [Look.at(place.child(name), vars(module)[name]) for name in tables]
     return looks
 
@@ -50,7 +52,7 @@ def state_looks(divisions: list[Division], roots: Roots) -> list[Look]:
         if not is_predictable(module):
             looks.append(whole := Look.at(place, module))
             whole.ignored.update(TORCHS_OWN)
-            looks.append(Look.at(place.child("_buffers"), module._buffers))
+            looks.append(Look.at(place.child(internals.BUFFERS), internals.buffers(module)))
             for key, value in whole.entries.items():
                 if key not in TORCHS_OWN and isinstance(value, (dict, *places.SEQUENCES)):
                     looks += looks_within(place.child(key), value)

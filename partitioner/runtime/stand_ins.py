@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import internals
 from partitioner.introspection.modules import operation_name
 from partitioner.introspection.places import rebuild
 
@@ -27,9 +28,9 @@ NO_FETCHING = ContextVar("NO_FETCHING", default=False)
 _FACTS = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "len", "element_size", "nbytes"),
     *("dtype", "device", "layout", "hash", "grad", "set_grad", "grad_fn", "retains_grad"),
-    *("requires_grad", "set_requires_grad", "requires_grad_", "_version", "data_ptr"),
-    *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks"),
-    *("set__backward_hooks", "_post_accumulate_grad_hooks", "set__post_accumulate_grad_hooks"),
+    *("requires_grad", "set_requires_grad", "requires_grad_", "data_ptr"),
+    *("register_hook", "register_post_accumulate_grad_hook", *internals.PRIVATE_FACTS),
+    *(f"{prefix}{name}" for prefix in ("", "set_") for name in internals.GRADIENT_HOOKS),
 }
 
 
@@ -88,7 +89,7 @@ class ValueOnServer:
 class _Watched(torch.Tensor):
     """A write through `.data` raises no version count. One through `detach()` does."""
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @property
     def data(self) -> torch.Tensor:
@@ -97,7 +98,7 @@ class _Watched(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         self.detach()  # A stale weight is fetched first, or the fetch would overwrite this.
-        torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+        internals.set_data(self, value)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return _as_plain(self, lambda: copy.deepcopy(self, memo))
@@ -117,7 +118,7 @@ class _Stale(_Watched):
         name = operation_name(function)
         if name not in _FACTS and not name.startswith("is_") and not NO_FETCHING.get():
             rebuild((args, kwargs), _fetched)
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.subclasses_ignored():
             return function(*args, **(kwargs or {}))
 
     @property  # type: ignore[misc]
@@ -162,17 +163,14 @@ def views_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     Nothing leads from a storage to its tensors, so all objects are searched. That takes tens of
     milliseconds, and is done only if some storage has another user.
     """
-    with torch._C.DisableTorchFunctionSubclass():
-        storages = [t.untyped_storage() for t in tensors if t.layout == torch.strided]
-        # The tensor is one user, and the Python object for its storage is another.
-        shared = {s._cdata for s in storages if torch._C._storage_Use_Count(s._cdata) > 2}
+    with internals.subclasses_ignored():
+        strided = (tensor for tensor in tensors if tensor.layout == torch.strided)
+        shared = {internals.storage_id(tensor) for tensor in strided if internals.has_views(tensor)}
         if not shared:
             return []
         known = set(map(id, tensors))
         others = (t for t in gc.get_objects() if type(t) in _ROW_OF and id(t) not in known)
-        return [
-            t for t in others if torch._C._has_storage(t) and t.untyped_storage()._cdata in shared
-        ]
+        return [tensor for tensor in others if internals.storage_id(tensor) in shared]
 
 
 def release(tensors: Iterable[torch.Tensor]) -> None:

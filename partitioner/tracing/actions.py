@@ -32,6 +32,7 @@ class Value:
     maker: int | None = None
     base: int | None = None
     varies: bool = True
+    # It is random, and owes nothing to the input or the weights.
     by_chance: bool = False
     ragged: bool = False
     gains_gradient: bool = False

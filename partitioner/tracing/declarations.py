@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from partitioner.core.graph import LOSS
-from partitioner.introspection.modules import HOOK_TABLES, plain_attributes
+from partitioner.introspection import internals
+from partitioner.introspection.modules import plain_attributes
 from partitioner.introspection.templates import Scope, Submodule, TheLoss, holes
 from partitioner.tracing.actions import Action
 from partitioner.tracing.program import Program
@@ -64,10 +65,10 @@ def _modules_called(program: Program, action: Action) -> list[tuple[str, nn.Modu
 
 def _backward_hook_count(module: nn.Module) -> int:
     """A forward hook shows in what the module computes. These show only in training."""
-    tables = [vars(module)[name] for name in HOOK_TABLES[2:]]
+    tables = [vars(module)[name] for name in internals.BACKWARD_HOOKS]
     for parameter in module.parameters(recurse=False):
-        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
-    return sum(len(table or ()) for table in tables)
+        tables += internals.gradient_hooks(parameter)
+    return sum(len(table) for table in tables)
 
 
 def _values_read(program: Program, action: Action) -> dict[str, Any]:

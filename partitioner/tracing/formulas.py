@@ -180,7 +180,8 @@ def plain(leaf: Any) -> Any:
 
 
 def _method(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    order = -1 if reflected else 1
+    def in_order(own: Any, others: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*others, own) if reflected else (own, *others)
 
     def method(self: Symbolic, *others: Any) -> Any:
         if any(isinstance(other, torch.Tensor) for other in others):
@@ -188,8 +189,8 @@ def _method(function: Callable[..., Any], *, reflected: bool = False) -> Callabl
         if not all(isinstance(other, int | float) for other in others):
             if function in (operator.eq, operator.ne) and isinstance(others[0], str | tuple | None):
                 return NotImplemented
-            return function(*(self.release(), *others)[::order])
-        operands = (self, *others)[::order]
+            return function(*in_order(self.release(), others))
+        operands = in_order(self, others)
         formula = Formula(function, tuple(getattr(o, "formula", o) for o in operands))
         return symbolic_number(function(*map(plain, operands)), formula, self.listener)
 

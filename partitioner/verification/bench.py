@@ -15,7 +15,7 @@ from partitioner.core.profile import Machine
 from partitioner.core.verification import RIVAL_MARGIN, Parts, VerifiedCut
 from partitioner.introspection.modes import switch
 from partitioner.introspection.modules import wrapped
-from partitioner.introspection.places import rebuild
+from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.client.client import Client
@@ -64,7 +64,7 @@ class Bench:
 
         def run_unsplit(example: Any) -> None:
             self._example = example
-            args, kwargs, _ = rebuild(example, _copy)
+            args, kwargs, _ = detached_copy(example)
             self._expected = tensors_in(work.model(*args, **kwargs))
 
         with Sandbox(work.model) as sandbox, torch.no_grad():
@@ -77,8 +77,8 @@ class Bench:
 
     def measure(self, plan: Plan, best: Plan) -> VerifiedCut:
         with self._connected([plan]) as (client,):
-            output = tensors_in(client.infer(*rebuild(self._example, _copy)[:2]))
-            for _ in range(_WARMUP_STEPS - (plan.total_s > _SECONDS_FOR_A_CUT)):
+            output = tensors_in(client.infer(*detached_copy(self._example)[:2]))
+            for _ in range(1 if plan.total_s > _SECONDS_FOR_A_CUT else _WARMUP_STEPS):
                 self._step(client, plan)
             samples_s = np.array([self._step(client, plan) for _ in range(self._count(plan))])
         total_s, *parts_s = np.median(samples_s, axis=0).tolist()
@@ -147,7 +147,7 @@ class Bench:
         writes = any(
             s.kind == "argument" for s in self._traced.in_mode(plan.mode).program.graph.states
         )
-        args, kwargs, labels = rebuild(self._example, _copy) if writes else self._example
+        args, kwargs, labels = detached_copy(self._example) if writes else self._example
         start_s = time.perf_counter()
         if plan.mode == "training":
             client.step(args, kwargs, labels, lr=0.0)
@@ -156,10 +156,6 @@ class Bench:
         total_s = time.perf_counter() - start_s
         transfer_s = max(0.0, total_s - client.device_s - client.server_s)
         return total_s, client.device_s, transfer_s, client.server_s
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -48,20 +48,20 @@ class Connection:
         timeout: str | float = 60.0,
     ) -> None:
         self.address = address
-        self.timeout_s = parse_seconds(timeout)
         token = security.find_token(token)
         self._header = security.credential_header(token)
         self._credentials = security.client_credentials(address, token, tls_ca)
-        self._has_worked = False
-        self._dial()
+        self._anew(parse_seconds(timeout))
 
     def another(self, timeout_s: float) -> "Connection":
         """A second connection to the same server, whose calls do not wait behind this one's."""
-        other = copy.copy(self)
-        other.timeout_s = timeout_s
-        other._has_worked = False
-        other._dial()
-        return other
+        return copy.copy(self)._anew(timeout_s)  # noqa: SLF001
+
+    def _anew(self, timeout_s: float) -> "Connection":
+        self.timeout_s = timeout_s
+        self._has_worked = False
+        self._dial()
+        return self
 
     def call(self, name: str, message: Message) -> memoryview:
         """The reply."""

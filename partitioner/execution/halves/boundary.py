@@ -8,6 +8,7 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.execution.route import Route
 from partitioner.execution.stages import Shapes, Tensors
+from partitioner.introspection import internals
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,6 @@ def boundaries(route: Route) -> list[Boundary]:
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
     """Saving or pickling a small view would take its whole storage along."""
     # Inside `torch.func` a tensor has no storage.
-    if tensor.layout != torch.strided or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.layout != torch.strided or internals.is_inside_transform(tensor):
         return tensor
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

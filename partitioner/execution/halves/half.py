@@ -7,8 +7,9 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.execution.halves.relay import Leg, Relay
-from partitioner.execution.halves.twin import ExtraState, Twin
+from partitioner.execution.halves.twin import Twin
 from partitioner.execution.route import Route
+from partitioner.introspection import internals
 from partitioner.introspection.modes import overrides_train, switch
 from partitioner.introspection.modules import own_tensors
 from partitioner.introspection.places import MODEL
@@ -21,7 +22,7 @@ from partitioner.introspection.templates import ModuleTensor, Path, holes
 Flags = dict[bool, list[str] | str]
 
 
-class Half(nn.Module):
+class Half(internals.ModuleWithExtraState):
     """One stage of a split model, with the model's own layers and weights under their own paths.
 
     It has no public attributes of its own, which could hide a layer of the same name.
@@ -34,15 +35,22 @@ class Half(nn.Module):
         self.training = model.training
         self._relay = relay
         self._flags = flags
-        self._containers_state = ExtraState()
         # A model that stays whole is called itself, and must see this half's buffers.
         if () in paths:
-            for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+            for name in (*internals.REGISTRIES, internals.UNSAVED_BUFFERS):
                 vars(self)[name] = vars(model)[name]
         is_last = position == len(relay.router.first[0].stages) - 1
         self._leg = Leg(self, model if () in paths else self, position, is_last)
         relay.legs.append(self._leg)
         take_on(self._leg, model, relay.router.first, paths)
+        # The last half has the extra state of the containers, which no half holds.
+        held = {module for leg in relay.legs for module in leg.half.modules()}
+        self._containers = {
+            path: module
+            for path, module in model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+            if is_last and module not in held
+        }
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The first half takes the model's arguments, and the last returns its output."""
@@ -71,15 +79,8 @@ class Half(nn.Module):
         self._leg.twin.settle()
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _catch_up(self) -> None:
         self._leg.twin.follow_buffers(self)  # A later half may have replaced one.
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        self._containers_state.save(destination, prefix)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        self._leg.twin.follow_buffers(self)
-        self._containers_state.load(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def extra_repr(self) -> str:
         return f"{len(self._leg.runners[0].nodes)} nodes"
@@ -103,17 +104,7 @@ def make_halves(model: nn.Module, relay: Relay) -> tuple[Half, ...]:
         holders = [own for own, ids in zip(paths, held, strict=True) if id(tensor) in ids]
         for own in holders or paths[-1:]:
             own.add(tuple(name.split(".")))
-    halves = tuple(Half(model, relay, position, own, flags) for position, own in enumerate(paths))
-    within = {module for half in halves for module in half.modules()}
-    halves[-1]._containers_state = ExtraState(
-        {
-            f"{path}._extra_state".lstrip("."): module
-            for path, module in model.named_modules()
-            if type(module).get_extra_state is not nn.Module.get_extra_state
-            and module not in within
-        }
-    )
-    return halves
+    return tuple(Half(model, relay, position, own, flags) for position, own in enumerate(paths))
 
 
 def take_on(leg: Leg, model: nn.Module, routes: list[Route], paths: set[Path]) -> None:
@@ -165,7 +156,7 @@ def _call_own_train(model: nn.Module, mode: bool) -> None:
 def _tensors_at(model: nn.Module, path: Path) -> list[torch.Tensor]:
     found: Any = model
     for name in path:
-        found = (dict(found._modules.items()) | own_tensors(found))[name]
+        found = (dict(internals.children(found).items()) | own_tensors(found))[name]
     return [*found.parameters(), *found.buffers()] if isinstance(found, nn.Module) else [found]
 
 
@@ -174,10 +165,8 @@ def _order_in(model: nn.Module) -> Any:
     names = []
     for name, module in model.named_modules(remove_duplicate=False):
         path = tuple(name.split(".")) if name else ()
-        names += [
-            path,
-            *((*path, own) for own in (*module._parameters.keys(), *module._buffers.keys())),
-        ]
+        tensors = (*internals.parameters(module).keys(), *internals.buffers(module).keys())
+        names += [path, *((*path, own) for own in tensors)]
     return {path: position for position, path in enumerate(names)}.__getitem__
 
 
@@ -186,19 +175,19 @@ def _branch(half: nn.Module, model: nn.Module, path: Path) -> tuple[Any, Any]:
     own: Any = half
     original: Any = model
     for name in path:
-        original = original._modules[name]
-        if name not in own._modules:
-            own._modules[name] = nn.Module().train(original.training)
-        own = own._modules[name]
+        original = internals.children(original)[name]
+        if name not in internals.children(own):
+            internals.children(own)[name] = nn.Module().train(original.training)
+        own = internals.children(own)[name]
     return own, original
 
 
 def _graft(half: nn.Module, model: nn.Module, path: Path) -> None:
-    (own, original) = _branch(half, model, path[:-1])
+    own, original = _branch(half, model, path[:-1])
     name = path[-1]
-    for registry in ("_modules", "_parameters", "_buffers"):
+    for registry in internals.REGISTRIES:
         # A buffer that is there already may have been moved with the half.
-        is_kept = registry == "_buffers" and name in own._buffers
+        is_kept = registry == internals.BUFFERS and name in internals.buffers(own)
         if name in getattr(original, registry) and not is_kept:
             getattr(own, registry)[name] = getattr(original, registry)[name]
-    own._non_persistent_buffers_set |= original._non_persistent_buffers_set & {name}
+    vars(own)[internals.UNSAVED_BUFFERS] |= vars(original)[internals.UNSAVED_BUFFERS] & {name}

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from partitioner.introspection import internals
+
 
 class Twin:
     """Passes the model's modes, and buffers that `.to()` replaced, on to a half's own modules.
@@ -21,7 +23,7 @@ class Twin:
     ) -> None:
         self.is_copied_along = is_copied_along
         self._pairs: list[tuple[str, Any]] = []
-        self._buffers: list[tuple[str, str, Any, Any]] = []
+        self._followed: list[tuple[str, str, Any, Any]] = []
         if half is None or model is None:
             return
         originals = dict(model.named_modules(remove_duplicate=False))
@@ -30,8 +32,8 @@ class Twin:
             (p, weakref.ref(originals[p])) for p, m in own.items() if m is not originals[p]
         ]
         for path, reference in self._pairs:
-            buffers = own[path]._buffers.items()
-            self._buffers += [
+            buffers = internals.buffers(own[path]).items()
+            self._followed += [
                 (path, n, reference, weakref.ref(b)) for n, b in buffers if b is not None
             ]
         # `model.train()` shows in the model's own flag or, if that stays, in a shared layer.
@@ -42,12 +44,12 @@ class Twin:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_copied_along:
             return Twin, ()
-        buffers = [(path, name, module(), known()) for path, name, module, known in self._buffers]
+        buffers = [(path, name, module(), known()) for path, name, module, known in self._followed]
         return Twin, (), {"buffers": buffers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.is_copied_along = True
-        self._buffers = [
+        self._followed = [
             (path, name, _weakly(module), _weakly(known))
             for path, name, module, known in state["buffers"]
         ]
@@ -58,8 +60,8 @@ class Twin:
             own = half.get_submodule(path)
             original = reference()
             original.training = own.training
-            if own._buffers:
-                original._buffers.update(own._buffers)
+            if internals.buffers(own):
+                internals.buffers(original).update(internals.buffers(own))
 
     def settle(self) -> None:
         """Take the present modes as known."""
@@ -76,12 +78,12 @@ class Twin:
 
     def follow_buffers(self, half: nn.Module) -> None:
         """Take each buffer that the model has replaced."""
-        for k, (path, name, reference, known) in enumerate(self._buffers):
+        for k, (path, name, reference, known) in enumerate(self._followed):
             if (original := reference()) is None:
                 continue
-            if (now := original._buffers.get(name)) is None or now is not known():
-                half.get_submodule(path)._buffers[name] = now
-                self._buffers[k] = (path, name, reference, _weakly(now))
+            if (now := internals.buffers(original).get(name)) is None or now is not known():
+                internals.buffers(half.get_submodule(path))[name] = now
+                self._followed[k] = (path, name, reference, _weakly(now))
 
     def _read_modes(self) -> list[bool | None]:
         return [getattr(reference(), "training", None) for reference in self._telltales]
@@ -89,24 +91,3 @@ class Twin:
 
 def _weakly(value: Any) -> Any:
     return (lambda: None) if value is None else weakref.ref(value)
-
-
-class ExtraState:
-    """Puts the extra state of containers, which no half holds, into one half's `state_dict`."""
-
-    def __init__(self, containers: dict[str, nn.Module] | None = None) -> None:
-        self._containers = containers or {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExtraState, ()
-
-    def save(self, state: dict[str, Any], prefix: str) -> None:
-        """Add it to `state`."""
-        for key, container in self._containers.items():
-            state[prefix + key] = container.get_extra_state()
-
-    def load(self, state: dict[str, Any], prefix: str) -> None:
-        """Take it out of `state`."""
-        for key, container in self._containers.items():
-            if prefix + key in state:
-                container.set_extra_state(state.pop(prefix + key))

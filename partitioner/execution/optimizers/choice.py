@@ -18,6 +18,7 @@ from partitioner.execution.optimizers.copies import (
     states_of,
     with_wrapped,
 )
+from partitioner.introspection import internals
 
 OPTIMIZERS = {
     "sgd": functools.partial(SGD, lr=0.001, momentum=0.9),
@@ -93,8 +94,8 @@ def retarget(optimizer: Optimizer, copies: Targets) -> Optimizer:
 
 def refuse_hooks(optimizer: Optimizer) -> None:
     """Raise if the optimizer, or one that it wraps, has hooks on its step."""
-    registries = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-    if any(getattr(part, name, None) for part in with_wrapped(optimizer) for name in registries):
+    parts = with_wrapped(optimizer)
+    if any(getattr(part, name, None) for part in parts for name in internals.STEP_HOOKS):
         raise PartitionerError(
             "The optimizer has a hook on its step, which would see only one machine's parameters. "
             "Remove it. To change a gradient, call register_hook on the parameter, on both sides."

@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError, first_line
+from partitioner.introspection import internals
 
 Targets = Mapping[torch.Tensor, torch.Tensor]
 
@@ -110,10 +111,9 @@ def _attributes(optimizer: Optimizer) -> dict[str, Any]:
     """Its attributes, without hooks and without the wrapper that a scheduler puts around `step`."""
     attributes = dict(vars(optimizer))
     for name in attributes:
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if internals.is_optimizers_hook_table(name):
             attributes[name] = OrderedDict()
-    step = attributes.get("step")
-    if hasattr(step, "_wrapped_by_lr_sched") or hasattr(step, "_with_counter"):
+    if internals.is_schedulers_wrapper(attributes.get("step")):
         del attributes["step"]
     return attributes
 

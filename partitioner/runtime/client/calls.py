@@ -9,6 +9,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
 from partitioner.execution.messages import decode
 from partitioner.hardware.clocks import clock_for
+from partitioner.introspection.places import detached_copy
 from partitioner.introspection.templates import leaves
 from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.division import Named
@@ -70,7 +71,7 @@ class Resumable:
         The caller may fill its tensors anew, and the model may write to them. So the first copy
         and the latest are kept, and the message, which may point into them, is copied too.
         """
-        self._batches = [*self._batches[:1], [_copy(leaf) for leaf in leaves(batch)]]
+        self._batches = [*self._batches[:1], detached_copy(leaves(batch))]
         if self._unanswered is not None:
             self._unanswered = [b"".join(self._unanswered)]
 
@@ -103,10 +104,6 @@ class Resumable:
         finally:
             self.device_s += self._now_s() - start_s
         self._unanswered = self._pack(request, tensors)
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import internals
 from partitioner.introspection.looks import Look, Watch
 from partitioner.introspection.modules import is_scripted
 from partitioner.introspection.places import MODEL, Place, Roots
 from partitioner.runtime import stand_ins
 from partitioner.runtime.division import Division
-from partitioner.tracing.recorder.journal import version
 
 RECONNECT = "Save state_dict(), then serve and connect again with the change on both sides."
 
@@ -27,7 +27,7 @@ class ModelWatch:
         self._structure = Watch(
             Look.at(Place.of_module(filter(None, path.split("."))).child(name), vars(module)[name])
             for path, module in self._model.named_modules()
-            for name in ("_modules", "_parameters")
+            for name in (internals.CHILDREN, internals.PARAMETERS)
             if not is_scripted(module)
         )
         self._classes = [(name, m, type(m)) for name, m in self._model.named_modules()]
@@ -76,7 +76,7 @@ class ModelWatch:
 
     def settle(self) -> None:
         """Take the tail's tensors, as they now are, for the server's."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.subclasses_ignored():
             self._versions = [(tensor, _stamp(tensor)) for tensor in self._tail]
 
     def watch_state(self, tensors: list[torch.Tensor]) -> None:
@@ -117,11 +117,11 @@ class ModelWatch:
     def forbid(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Also refuse writes to these tensors, for as long as anybody holds them."""
         for name, tensor in named:
-            self._stale[tensor] = (name, version(tensor))
+            self._stale[tensor] = (name, internals.version(tensor))
 
     def check(self, *, training: bool) -> None:
         """Raise with the first change."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.subclasses_ignored():
             self._check_tensors()
             if training:
                 self._check_training()
@@ -140,7 +140,7 @@ class ModelWatch:
             if _stamp(tensor) != known:
                 refuse_change(f"{self._tail[tensor]} was written to")
         for tensor, (name, known) in self._stale.items() if self._stale else ():
-            if version(tensor) != known:
+            if internals.version(tensor) != known:
                 refuse_change(f"an old copy of {name} was written to")
 
     def _check_training(self) -> None:
@@ -155,11 +155,11 @@ class ModelWatch:
 
 def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
     """What changes when a tensor is written to, or is given other data."""
-    return version(tensor), tensor.data_ptr() if tensor.layout == torch.strided else 0
+    return internals.version(tensor), tensor.data_ptr() if tensor.layout == torch.strided else 0
 
 
 def _hook_count(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+    return sum(map(len, internals.gradient_hooks(tensor)))
 
 
 def refuse_change(how: str) -> NoReturn:

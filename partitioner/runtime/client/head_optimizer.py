@@ -15,6 +15,7 @@ from partitioner.execution.optimizers.choice import (
     settings_by_parameter,
 )
 from partitioner.execution.optimizers.probe import probe
+from partitioner.introspection import internals
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.client.tail import RemoteTail
@@ -104,7 +105,7 @@ class HeadOptimizer:
         self._groups_of_this_step = self._read_groups()
         changed: Updates = {}
         if self._groups_of_this_step != self._groups:
-            with torch._C.DisableTorchFunctionSubclass():  # This needs no fresh weights.
+            with internals.subclasses_ignored():  # This needs no fresh weights.
                 self.updates = self._traced.updates()
                 wanted = settings_by_parameter(self._given)
             if self._own:

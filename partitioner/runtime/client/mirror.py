@@ -15,7 +15,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.looks import Change, Watch
 from partitioner.introspection.places import MISSING, Place, Roots
 from partitioner.runtime import values
@@ -25,7 +25,6 @@ from partitioner.runtime.protocol import Address, Entry
 from partitioner.runtime.reliance import is_shared, layer_looks, state_looks
 from partitioner.runtime.stand_ins import TensorOnServer, ValueOnServer, real
 from partitioner.runtime.values import Reader, Tree, Unsendable, Vocabulary, Writer
-from partitioner.tracing.recorder.journal import version
 
 
 def _is_real_tensor(value: Any) -> bool:
@@ -73,7 +72,9 @@ class Mirror:
         self._state = Watch(state_looks(self._divisions, self._roots))
         kept = dict.fromkeys(place for d in self._divisions for place in d.server_state)
         found = ((p, part) for p in kept for _, part in places.walk(p, p.get(self._roots)))
-        here = [(place, part, version(part)) for place, part in found if _is_real_tensor(part)]
+        here = [
+            (place, part, internals.version(part)) for place, part in found if _is_real_tensor(part)
+        ]
         present = {id(tensor) for _, tensor, _ in here}
         # One that has given way to a stand-in is stale. The user may still write to it.
         self.model.forbid(
@@ -127,7 +128,7 @@ class Mirror:
         return is_attribute and place.keys[-1] != "forward" and not asked
 
     def _written(self) -> list[Place]:
-        return [place for place, tensor, known in self._here if version(tensor) != known]
+        return [place for place, tensor, known in self._here if internals.version(tensor) != known]
 
     def _check_reaches_the_copy(self, place: Place) -> None:
         for division in self._divisions:

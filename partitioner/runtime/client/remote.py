@@ -15,6 +15,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode, parse_mode
 from partitioner.execution.cuts import CutChoice
 from partitioner.hardware.machine import choose_device
+from partitioner.introspection import internals
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.introspection.templates import tensors_in
@@ -43,7 +44,7 @@ class RemoteModel(nn.Module):
         self._loss_takes_labels = work.labels is not None
         fetch = functools.partial(_fetch_optimizer, weakref.ref(client))
         self._hook = client.fetch_optimizer_on_use(fetch)
-        for registry in ("_parameters", "_buffers", "_modules"):
+        for registry in internals.REGISTRIES:
             vars(self)[registry] = vars(client.model)[registry]
 
     def __getattr__(self, name: str) -> Any:

@@ -14,6 +14,7 @@ from partitioner.core.units import format_bytes
 from partitioner.execution.cuts import CutChoice, Homes, no_such_cut, same_cut
 from partitioner.execution.messages import decode, encode
 from partitioner.execution.router import MOST_LATER_ROUTES
+from partitioner.introspection import internals
 from partitioner.introspection.looks import Change, Watch
 from partitioner.introspection.modules import Names, unwrap
 from partitioner.introspection.templates import OtherPath
@@ -205,7 +206,7 @@ class RemoteTail:
         if not (self._mirror.model.is_stale if self._mirror else self.has_unfetched_steps):
             return
         watch = self._mirror and self._mirror.model
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.subclasses_ignored():
             own = agreement.named_tensors(self._traced.work.model)
             for header, tensors in self.parts(Fetch(self.key), waiting):
                 steps = header.steps
@@ -276,7 +277,7 @@ class RemoteTail:
             self._codec.name,
             self._keep,
             leads=isinstance(traced.work.optimizer, torch.optim.Optimizer),
-            wrappers=list(Names(model).paths[id(unwrap(model))]),  # type: ignore[arg-type]
+            wrappers=list(Names(model).paths[id(unwrap(model))]),
         )
         self.opened = decode(self._send("Open", encode(request, {})), Opened)[0]
         if not self._mirror:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from partitioner.introspection.modules import is_scripted
+from partitioner.introspection import internals
+from partitioner.introspection.modules import is_scripted, own_tensors
 
 
 def copy_of(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
@@ -15,7 +16,7 @@ def copy_of(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
     """
     for module in model.modules():
         # An RNN also lists its weights.
-        held = (*vars(module).values(), *getattr(module, "_flat_weights", ()))
+        held = (*vars(module).values(), *getattr(module, internals.RNN_WEIGHTS, ()))
         computed = (value for value in held if torch.is_tensor(value) and not value.is_leaf)
         copies |= {id(tensor): tensor.detach() for tensor in computed}
     twin = copy.deepcopy(model, copies)
@@ -23,9 +24,10 @@ def copy_of(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
     shared = set(map(id, model.parameters()))
     for original, own in zip(model.parameters(), twin.parameters(), strict=True):
         if own is not original:
-            for hook in (original._backward_hooks or {}).values():
+            before, after = internals.gradient_hooks(original)
+            for hook in before:
                 own.register_hook(hook)
-            for hook in (original._post_accumulate_grad_hooks or {}).values():
+            for hook in after:
                 own.register_post_accumulate_grad_hook(hook)
     for module in twin.modules():
         # cuDNN wants an RNN's weights in one block, which copying takes apart.
@@ -38,5 +40,5 @@ def _mend_scripted(model: torch.nn.Module, twin: torch.nn.Module, copies: dict[i
     """TorchScript copies in its own way, which shares nothing and leaves no parameter a leaf."""
     for original, own in zip(model.modules(), twin.modules(), strict=True):
         if is_scripted(original):
-            for name, tensor in (*original._parameters.items(), *original._buffers.items()):
+            for name, tensor in own_tensors(original).items():
                 setattr(own, name, copy.deepcopy(tensor, copies))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.looks import Watch
 from partitioner.introspection.places import ALL, Place, Roots
 from partitioner.runtime import values
@@ -79,7 +79,7 @@ class Residence:
         """Cut the state off from a graph that is spent. A client's `detach_()` shows no change."""
         for place in (place for division in self._divisions for place in division.read_state):
             for _, part in places.walk(place, place.get(self._roots)):
-                if isinstance(part, torch.Tensor) and part.grad_fn and not part._is_view():
+                if isinstance(part, torch.Tensor) and part.grad_fn and not internals.is_view(part):
                     part.detach_()
 
     def _numbered(self, tensor: torch.Tensor) -> Tree:

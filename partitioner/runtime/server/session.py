@@ -11,6 +11,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import make_folder, write_atomically
+from partitioner.core.graph import without_wrappers
 from partitioner.core.profile import Mode
 from partitioner.execution.messages import encode, in_parts
 from partitioner.execution.optimizers.choice import (
@@ -24,7 +25,7 @@ from partitioner.execution.stages import Tensors
 from partitioner.execution.undo import Undo
 from partitioner.hardware.clocks import clock_for
 from partitioner.introspection.modules import unwrap
-from partitioner.introspection.places import Place, rebuild
+from partitioner.introspection.places import Place, detached_copy
 from partitioner.introspection.templates import OtherPath, Scope
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.agreement import check_graph, named_state, named_tensors
@@ -72,6 +73,8 @@ class Session:
         self._codec = codec_named(request.codec)
         self._keep = request.keep
         self._key_prefix = "".join(f"{wrapper}." for wrapper in request.wrappers)
+        if without_wrappers(f"{self._key_prefix}key") != "key":
+            raise PartitionerError("The client's model is in a wrapper that is not known.")
         self._max_message_bytes = max_message_bytes
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
         self._steps = 0
@@ -148,7 +151,7 @@ class Session:
         if blueprint.number < 1 or len(request.kept) > MOST_LATER_ROUTES:
             raise PartitionerError(f"A client may have {MOST_LATER_ROUTES} other paths in a mode.")
         overrides = {
-            place: rebuild(place.get(self._roots), _detached) for place in self._residence.changed
+            place: detached_copy(place.get(self._roots)) for place in self._residence.changed
         }
         traced = trace_call(self._traced, request, tensors, overrides, self._max_message_bytes)
         check_graph(blueprint, traced.program.graph, traced.settings)
@@ -342,10 +345,6 @@ class Session:
         return {
             t for division in self._trained for t in division.state(self._model, division.remote)
         }
-
-
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _same_sparse(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -31,9 +31,9 @@ from partitioner.tracing.recorder.attributes import AttributeWatch
 from partitioner.tracing.recorder.constants import CLOCK_WORDS
 from partitioner.tracing.recorder.effects import Aftermath
 from partitioner.tracing.recorder.interception import Interception
-from partitioner.tracing.recorder.journal import Journal
+from partitioner.tracing.recorder.journal import Journal, Modes
 from partitioner.tracing.recorder.losses import Loss, record_loss
-from partitioner.tracing.recorder.operations import Reading
+from partitioner.tracing.recorder.operations import Operations, Reading
 from partitioner.tracing.recorder.recorder import Recorder, Stopped
 from partitioner.tracing.recording import Recording, StatePlaces, by_name, state_now
 
@@ -81,7 +81,8 @@ class Outcome(NamedTuple):
     """
 
     recording: Recording
-    journal: Journal
+    operations: Operations
+    strangers: list[torch.Tensor]
     sandbox: Sandbox
     state: StatePlaces
     unsettled: str | None
@@ -101,15 +102,15 @@ class _Run:
     def __init__(self, subject: Subject, attempt: Attempt, sandbox: Sandbox) -> None:
         self._subject = subject
         self._attempt = attempt
-        self._journal = Journal(subject.model, sandbox, list(attempt.constants), subject.now_s)
-        self._journal.pretends_no_grad = subject.no_grad
-        self._journal.unsteady = attempt.unsteady
+        modes = Modes(pretends_no_grad=subject.no_grad)
+        self._journal = Journal(subject.model, sandbox, [*attempt.constants], modes, subject.now_s)
         self._recorder = Recorder(
             self._journal,
             device=_device_of(subject),
             batch_size=batch_size_of(subject.args, subject.kwargs),
             reading=attempt.reading,
             until=subject.until,
+            unsteady=attempt.unsteady,
         )
         self._signature = Signature.of(subject.model)
         copies: dict[int, Any] = {}
@@ -148,14 +149,14 @@ class _Run:
     def _carried(self, leaf: Any) -> Any:
         if type(leaf) not in (int, float) or not self._attempt.reading.symbolic:
             return _fresh(leaf)
-        slot = self._journal.add_value(as_tensor(leaf), is_number=True)
+        slot = self._journal.slots.add(as_tensor(leaf), is_number=True)
         return self._recorder.operations.number(leaf, Number(slot))
 
     def _pattern(self, values: Mapping[str, Any]) -> Pattern:
         pattern = Pattern()
         for name, leaf in leaves_by_name(values).items():
             if isinstance(leaf, torch.Tensor):
-                pattern.slots[name] = self._journal.add_value(leaf)
+                pattern.slots[name] = self._journal.slots.add(leaf)
             elif isinstance(leaf, Symbolic) and isinstance(leaf.formula, Number):
                 pattern.slots[name] = leaf.formula.slot
                 pattern.numbers[name] = type(leaf.value)
@@ -190,45 +191,52 @@ class _Run:
         if subject.loss and subject.loss.labels is not None and complete:
             inputs |= labels.match({LABELS: subject.loss.labels})
         aftermath.finish()
-        compares_identity = any(mentions(code).compares_identity for code in set(journal.code))
+        run = journal.calls.current
+        compares_identity = any(mentions(code).compares_identity for code in set(run.code))
         recording = Recording(
             model=subject.model,
             values=journal.values,
             actions=journal.actions,
-            checks=journal.checks,
+            checks=run.assumed.checks,
             output=output,
             complete=complete,
             training=subject.model.training,
             device=_device_of(subject),
             has_loss=subject.loss is not None and complete,
-            notes=list(dict.fromkeys(journal.notes)),
-            stays_whole_because=journal.stays_whole_because,
+            notes=list(dict.fromkeys(run.assumed.notes)),
+            stays_whole_because=self._recorder.stays_whole_because,
             signature=self._signature,
             arguments=arguments,
             old_state=old_state,
             labels=labels if complete else Pattern(),
             inputs={slot: _as_input(tensor) for slot, tensor in inputs.items()},
-            modes=dict(journal.modes),
+            modes=dict(run.assumed.modes),
             premises=aftermath.premises,
-            facts=journal.facts,
+            facts=run.assumed.facts,
             aliases=aliases_among(inputs[s] for s in arguments.slots.values())
             if compares_identity
             else None,
-            dtype_doubt=next(iter(journal.doubts), None),
-            asks_about_gradients=journal.asked_about_gradients,
-            pretends_no_grad=journal.pretends_no_grad,
+            dtype_doubt=next(iter(run.assumed.doubts), None),
+            asks_about_gradients=journal.modes.asked_about_gradients,
+            pretends_no_grad=journal.modes.pretends_no_grad,
             state=attempt.state,
             state_values=self._state_values,
             effects=aftermath.effects,
             residents=aftermath.residents,
             settings=aftermath.settings,
             changed_buffers=aftermath.changed_buffers,
-            generators=list(journal.generators.values()),
+            generators=list(watch.generators.values()),
             unrepeatable_because=aftermath.unrepeatable_because,
         )
         may_read_a_clock = not CLOCK_WORDS.isdisjoint(watch.reach.words)
         return Outcome(
-            recording, journal, journal.sandbox, aftermath.state, unsettled, may_read_a_clock
+            recording,
+            self._recorder.operations,
+            journal.slots.strangers,
+            journal.sandbox,
+            aftermath.state,
+            unsettled,
+            may_read_a_clock,
         )
 
     def _run(self, watch: AttributeWatch, aftermath: Aftermath) -> tuple[Any, bool]:

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from partitioner.introspection import places
+from partitioner.introspection import internals, places
 from partitioner.introspection.bytecode import Use, mentions, use_of_attribute
 from partitioner.introspection.looks import Look
 from partitioner.introspection.modules import TORCHS_OWN, hook_tables
 from partitioner.introspection.origins import caller, is_models_file, source_line
 from partitioner.introspection.places import ALL, ARGUMENTS, MISSING, Outside, Place, Roots
 from partitioner.introspection.reach import Reach
+from partitioner.tracing.recorder.calls import OpenCall
 from partitioner.tracing.recorder.iterators import guard_next
-from partitioner.tracing.recorder.journal import Journal, OpenCall
+from partitioner.tracing.recorder.journal import Journal
 from partitioner.tracing.state import Touch
 
 LATE_SWITCH = "it changes a mode that it has used, for its next call"
@@ -50,13 +51,14 @@ class AttributeWatch:
         self._touches: dict[OpenCall, dict[Any, Touch]] = {}
         self._open_touches: dict[int, list[tuple[OpenCall, Touch]]] = {}
         self._whole_looks: dict[OpenCall, list[Look]] = {}
+        self.generators: dict[int, torch.Generator] = {}
         # What to do when the model itself is about to return.
         self.on_return: Callable[[], None] = lambda: None
 
     def module_begins(self, module: nn.Module, arguments: Iterable[Any]) -> None:
         """The innermost call is of this module, with these arguments."""
         place = self._journal.names.place(module)
-        buffers = Look.at(place.child("_buffers"), module._buffers)
+        buffers = Look.at(place.child(internals.BUFFERS), internals.buffers(module))
         self._whole_looks[self._journal.calls[-1]] = [Look.at(place, module), buffers]
         for table in hook_tables(module):
             for hook in table.values():
@@ -79,13 +81,13 @@ class AttributeWatch:
         # Actions that draw from one of torch's generators hold it, and so advance it themselves.
         for found in reached:
             if isinstance(found.holder, torch.Generator):
-                self._journal.generators[id(found.holder)] = found.holder
+                self.generators[id(found.holder)] = found.holder
                 continue
             own = use if found.holder is value and use is not Use.READS else found.use
             key = (id(found.holder), found.keys, own, len(found.unnamed))
             touch = self._touch(key, found.place, found.holder, found.keys, use=own)
             touch.look.ignored.update(found.unnamed)
-        self._journal.code += code
+        self._journal.calls[-1].code += code
         for file_globals in self.reach.files_with_next.values():
             guard_next(file_globals, self.reach.iterators, self._journal.sandbox)
 
@@ -95,15 +97,15 @@ class AttributeWatch:
             if name in _ADDING_HOOKS:
                 call = self._journal.calls[-1]
                 call.has_effects = call.adds_hooks = True
-                self._journal.keep_whole("it adds a hook as it runs")
+                self._journal.calls.keep_whole("it adds a hook as it runs")
             return
         journal = self._journal
         attributes = vars(module)
         if name == "training":
-            if (path := journal.names.paths[id(module)]) not in journal.forced_modes:
-                journal.modes.append((path, attributes[name]))
+            if (path := journal.names.paths[id(module)]) not in journal.modes.forced:
+                journal.calls.current.assumed.modes.append((path, attributes[name]))
             return
-        if name in module._modules or name in module._parameters:
+        if name in internals.children(module) or name in internals.parameters(module):
             return
         place, holder = self._holder_of(module, name)
         if (id(holder), name) in self._touches.get(journal.calls[-1], ()):
@@ -128,7 +130,10 @@ class AttributeWatch:
             return
         if value is MISSING:
             self._touch(
-                (id(module._buffers), name), place.child("_buffers"), module._buffers, (name,)
+                (id(internals.buffers(module)), name),
+                place.child(internals.BUFFERS),
+                internals.buffers(module),
+                (name,),
             )
             self._read_from_class(type(module), name)
             return
@@ -150,16 +155,16 @@ class AttributeWatch:
         if name == "training":
             journal.calls[-1].has_effects = True
             path = journal.names.paths[id(module)]
-            journal.forced_modes[path] = value
+            journal.modes.forced[path] = value
             for k in range(len(path) + 1):
-                if (since := journal.ran_unforced.get(path[:k])) is not None:
-                    journal.keep_whole(LATE_SWITCH, since=since)
+                if (since := journal.modes.ran_unforced.get(path[:k])) is not None:
+                    journal.calls.keep_whole(LATE_SWITCH, since=since)
             return
         reason = f"it sets the attribute {name} as it runs"
-        if isinstance(value, nn.Parameter | nn.Module) or name in module._parameters:
+        if isinstance(value, nn.Parameter | nn.Module) or name in internals.parameters(module):
             if getattr(module, name, MISSING) is not value:
                 journal.calls[-1].has_effects = True
-                journal.keep_whole(reason)
+                journal.calls.keep_whole(reason)
             return
         place, holder = self._holder_of(module, name)
         touch = self._touch((id(holder), name), place, holder, (name,), blind=True)
@@ -169,8 +174,8 @@ class AttributeWatch:
 
     def _holder_of(self, module: nn.Module, name: str) -> tuple[Place, Any]:
         place = self._journal.names.place(module)
-        if name in module._buffers:
-            return place.child("_buffers"), module._buffers
+        if name in internals.buffers(module):
+            return place.child(internals.BUFFERS), internals.buffers(module)
         return place, module
 
     def _touch(
@@ -189,7 +194,7 @@ class AttributeWatch:
         if key not in own:
             look = Look.at(place, holder, keys)
             own[key] = Touch(look, blind=blind, use=use)
-            self._journal.touches.append(own[key])
+            call.touches.append(own[key])
             self._notice_changes_by_callers(holder)
             self._open_touches.setdefault(id(holder), []).append((call, own[key]))
             if use is Use.APPENDS:
@@ -236,7 +241,7 @@ class AttributeWatch:
         is_state = self._is_state(holder, [key])
         call.shares_state |= is_state
         if isinstance(holder, places.SEALED) or (call.label and not is_state):
-            journal.mark(call, f"{reason} ({source_line()})")
+            journal.calls.mark(call, f"{reason} ({source_line()})")
 
     def notice_random_draws(self) -> None:
         """Blame the innermost call for any since the last look."""
@@ -244,7 +249,7 @@ class AttributeWatch:
         before = self._random_state
         self._random_state = _random_state()
         if before != self._random_state:
-            journal.keep_whole("it draws random numbers outside torch")
+            journal.calls.keep_whole("it draws random numbers outside torch")
 
     def returning(self) -> None:
         """The innermost call is about to return."""
@@ -262,8 +267,8 @@ class AttributeWatch:
         for touch in self._touches.pop(call, {}).values():
             self._notice_changes(call, touch)
         if call is journal.calls[0]:
-            if any(journal.forced_modes.get(path, mode) != mode for path, mode in journal.modes):
-                journal.mark(call, LATE_SWITCH)
+            if any(journal.modes.forced.get(own, mode) != mode for own, mode in call.assumed.modes):
+                journal.calls.mark(call, LATE_SWITCH)
             self.on_return()
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from partitioner.introspection import internals
 from partitioner.introspection.bytecode import spelled_dtypes
 from partitioner.introspection.origins import source_line
 from partitioner.introspection.templates import Device, FloatType, Slot, make_template
 from partitioner.tracing.actions import Action
 from partitioner.tracing.formulas import Formula, Symbolic
-from partitioner.tracing.recorder.journal import Arguments, Journal, version
+from partitioner.tracing.recorder.journal import Arguments, Journal
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -48,7 +49,7 @@ class Capture:
         def convert(leaf: Any) -> Any:
             leaves.append(leaf)
             if isinstance(leaf, torch.Tensor):
-                tensors.append((leaf, self._journal.slot(leaf), version(leaf)))
+                tensors.append((leaf, self._journal.slots.of(leaf), internals.version(leaf)))
             return self.hole(leaf)
 
         return Arguments(
@@ -59,10 +60,10 @@ class Capture:
         """What stands for `leaf` in a template."""
         journal = self._journal
         if isinstance(leaf, torch.Tensor):
-            source = journal.values[slot := journal.slot(leaf)].source
+            source = journal.values[slot := journal.slots.of(leaf)].source
             return Slot(slot) if source is None else source
         if isinstance(leaf, Symbolic):
-            journal.use_shapes(leaf.formula)
+            journal.slots.use_shapes(leaf.formula)
             return leaf.formula
         if id(leaf) in self._type_names:
             return self._type_names[id(leaf)][1]
@@ -79,7 +80,7 @@ class Capture:
     ) -> Action:
         """An action in the innermost open call."""
         journal = self._journal
-        module = journal.calls[-1].label if journal.calls else ""
+        module = journal.calls.current.label
         return Action(
             name or journal.names.for_operation(module, kind),
             kind,
@@ -111,5 +112,6 @@ def autocast_settings() -> tuple[tuple[str, torch.dtype, bool], ...]:
         return (cpu, cuda) if torch.cuda.is_available() else (cpu,)
     # MPS got autocast in torch 2.5, as it did `torch.mps.is_available`.
     has_mps = hasattr(torch.mps, "is_available") and torch.mps.is_available()
-    kinds = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * has_mps]
+    present = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": has_mps}
+    kinds = [kind for kind, is_present in present.items() if is_present]
     return tuple((k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds)

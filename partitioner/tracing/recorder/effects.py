@@ -58,16 +58,18 @@ class Aftermath:
         self._watch.on_return = lambda: None  # The loss is an outermost call too.
         self._model_has_returned = True
         if self._whole_because:
-            journal.mark(call, self._whole_because)
+            journal.calls.mark(call, self._whole_because)
         self._note_written_constants()
-        shared = [entry for entry in changed_entries(journal.touches) if entry.is_traced]
+        shared = [
+            entry for entry in changed_entries(journal.calls.current.touches) if entry.is_traced
+        ]
         whole = [s.target.path for s in journal.actions if isinstance(s.target, Submodule)]
         for entry in shared:
             if entry.place.root != ARGUMENTS or type(entry.old) in (int, float):
                 self.state[entry.place] = entry.is_read
             if entry.actions or self._is_inside(entry.place, whole):
                 reason = f"it changes {entry.place.name}, which a module that stays whole uses"
-                journal.mark(call, reason)
+                journal.calls.mark(call, reason)
         if shared and not call.whole_because:
             self.existing = {key: look.place for key, look in self._watch.reach.first.items()}
             self.effects = [effect for entry in shared if (effect := self._effect(entry))]
@@ -80,10 +82,10 @@ class Aftermath:
         """A tensor that is no buffer, and is written in place, is state like any other."""
         journal = self._journal
         sources = (
-            journal.values[journal.root(s)].source for t in journal.actions for s in t.writes
+            journal.values[journal.slots.root(s)].source for t in journal.actions for s in t.writes
         )
         written = {id(source) for source in sources if isinstance(source, torch.Tensor)}
-        for touch in journal.touches if written else ():
+        for touch in journal.calls.current.touches if written else ():
             for key, value in touch.look.entries.items():
                 if any(id(part) in written for _, part in places.children(key, value)):
                     touch.changed.add(key)
@@ -115,17 +117,21 @@ class Aftermath:
         """The loss has run too, and nothing has been undone yet."""
         journal = self._journal
         self._note_written_constants()
-        changed = changed_entries(journal.touches)
+        changed = changed_entries(journal.calls.current.touches)
         for entry in changed:
             if not entry.is_traced:
                 self.residents.append(_resident(entry))
-            elif entry.actions and not journal.stays_whole_because and self._model_has_returned:
+            elif (
+                entry.actions
+                and not self._recorder.stays_whole_because
+                and self._model_has_returned
+            ):
                 raise PartitionerError(
                     f"The loss uses {entry.place.name}, which the model changes as it runs. Have "
                     "the model return it."
                 )
         by_action: dict[Action | None, list[Touch]] = defaultdict(list)
-        for touch in journal.touches:
+        for touch in journal.calls.current.touches:
             by_action[touch.action].append(touch)
         state = {*self._known_state, *(resident.place for resident in self.residents)}
         self.premises = unchanged_looks(by_action.pop(None, []), changed, state)
@@ -134,7 +140,7 @@ class Aftermath:
             for action, own in by_action.items()
             if action
         }
-        written = {journal.root(slot) for action in journal.actions for slot in action.writes}
+        written = {journal.slots.root(slot) for action in journal.actions for slot in action.writes}
         self.changed_buffers = {
             slot
             for slot, value in enumerate(journal.values)

@@ -11,15 +11,15 @@ from contextlib import ExitStack
 from typing import Any
 
 from partitioner.core.errors import PartitionerError
+from partitioner.introspection import internals
 from partitioner.introspection.origins import source_line
 from partitioner.introspection.places import Place
 
 
 def guard_next(file_globals: dict[str, Any], kept: Mapping[int, Place], undo: ExitStack) -> None:
     """Until `undo` closes, have `next` in one file refuse the iterators with the `kept` ids."""
-    if "next" not in file_globals:
-        undo.callback(file_globals.pop, "next")
-        file_globals["next"] = functools.partial(_next, kept, threading.get_ident())
+    guarded = functools.partial(_next, kept, threading.get_ident())
+    internals.shadow_builtin(undo, file_globals, "next", guarded)
 
 
 def _next(kept: Mapping[int, Place], thread: int, iterator: Any, *default: Any) -> Any:

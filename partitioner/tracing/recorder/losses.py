@@ -83,7 +83,7 @@ def record_loss(
                 raise PartitionerError("The loss must return one number, as a tensor.")
             if not result.requires_grad:
                 raise PartitionerError("The loss depends on no trainable parameter. Use inference.")
-            read.update(journal.calls[-1].used, [journal.slot(result)])
+            read.update(journal.calls[-1].used, [journal.slots.of(result)])
             watch.returning()
         return result
 

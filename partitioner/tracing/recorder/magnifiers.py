@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from partitioner.core.kinds import kind_magnifies
-from partitioner.tracing.recorder.journal import Arguments, Journal, OpenCall
+from partitioner.tracing.recorder.calls import OpenCall
+from partitioner.tracing.recorder.journal import Arguments, Journal
 
 _DIVISIONS = ("div", "truediv", "divide", "true_divide")
 
@@ -21,14 +22,15 @@ def divides_by_its_input(journal: Journal, kind: str, function: Any, args: Any) 
 
 def _is_activation(journal: Journal, operand: Any) -> bool:
     return (
-        isinstance(operand, torch.Tensor) and journal.values[journal.slot(operand)].source is None
+        isinstance(operand, torch.Tensor)
+        and journal.values[journal.slots.of(operand)].source is None
     )
 
 
 def call_magnifies(journal: Journal, call: OpenCall, arguments: Arguments) -> bool:
     """For a call that is about to be folded: whether a `log`, say, reads what it was given."""
     from_input = {slot for tensor, slot, _ in arguments.tensors if tensor.is_floating_point()}
-    for action in journal.actions[call.actions :]:
+    for action in journal.actions_of(call):
         if not from_input.isdisjoint(action.reads):
             if action.magnifies or kind_magnifies(action.kind):
                 return True

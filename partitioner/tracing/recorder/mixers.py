@@ -16,9 +16,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from partitioner.core.kinds import kind_mixes
+from partitioner.introspection import internals
 from partitioner.introspection.templates import tensors_in
 from partitioner.tracing.formulas import numbers_in
-from partitioner.tracing.recorder.journal import Arguments, Journal, OpenCall
+from partitioner.tracing.recorder.calls import OpenCall
+from partitioner.tracing.recorder.journal import Arguments, Journal
 
 # An output's first few weights nearly always show that it has several, and the rest go unread.
 _FIRST_LOOK = 8
@@ -32,7 +34,7 @@ def layer_mixes(layer: nn.Module) -> bool:
     """For one of torch's own layers, or a class derived from one that keeps its `forward`."""
     if isinstance(layer, nn.Linear):
         return layer.in_features > 1 and not _layer_selects(layer)
-    if isinstance(layer, nn.modules.conv._ConvNd):
+    if isinstance(layer, internals.Convolution):
         has_taps = max(layer.kernel_size) > 1 and not layer.transposed
         return (layer.in_channels > layer.groups or has_taps) and not _layer_selects(layer)
     bases = (base for base in type(layer).__mro__ if base.__module__.startswith("torch."))
@@ -67,7 +69,7 @@ def operation_mixes(journal: Journal, kind: str, arguments: Arguments, args: Any
         weights = weights[1:]
     elif kind == "linear" or kind.startswith("conv"):
         weights = weights[:1]
-    is_training = torch.is_grad_enabled() and not journal.pretends_no_grad
+    is_training = torch.is_grad_enabled() and not journal.modes.pretends_no_grad
     fixed = (weight for weight in weights if not (is_training and weight.requires_grad))
     return not any(_operation_selects(kind, weight, arguments, args) for weight in fixed)
 
@@ -116,7 +118,7 @@ def _strided(weight: torch.Tensor) -> torch.Tensor:
 
 def _selects(weight: torch.Tensor) -> bool:
     """Whether any row has exactly one weight that is not zero."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(weight)
+    is_wrapped = internals.is_inside_transform(weight)
     if type(weight) not in (torch.Tensor, nn.Parameter) or weight.is_meta or is_wrapped:
         return False
     rows = _strided(weight)
@@ -134,19 +136,21 @@ def _sums_over_each(equation: Any, operands: list[tuple[torch.Tensor, bool]]) ->
 
 def call_mixes(journal: Journal, call: OpenCall, arguments: Arguments, result: Any) -> bool:
     """For a call that is about to be folded, by following its arguments through its actions."""
+    actions = journal.actions_of(call)
+    # What was read into Python, or is state, can bring the input back out of sight.
+    if call.whole_because or not any(action.mixes for action in actions):
+        return False
     values = journal.values
     # The storages that hold an input unmixed.
-    holding = {journal.root(slot) for _, slot, _ in arguments.tensors if not values[slot].is_weight}
+    holding = {
+        journal.slots.root(slot) for _, slot, _ in arguments.tensors if not values[slot].is_weight
+    }
     written = []
-    for action in journal.actions[call.actions :]:
+    for action in actions:
         reads = (*action.reads, *numbers_in(action.args), *numbers_in(action.kwargs))
-        if not action.mixes and not holding.isdisjoint(map(journal.root, reads)):
-            holding.update(map(journal.root, (*action.makes, *action.writes)))
-        written += [slot for slot in action.writes if journal.root(slot) < call.values]
-    made = [journal.slot(tensor) for tensor in tensors_in(result)]
-    # What was read into Python, or is state, can bring the input back out of sight.
-    if call.whole_because:
-        return False
+        if not action.mixes and not holding.isdisjoint(map(journal.slots.root, reads)):
+            holding.update(map(journal.slots.root, (*action.makes, *action.writes)))
+        written += [slot for slot in action.writes if journal.slots.root(slot) < call.first_slot]
+    made = [journal.slots.of(tensor) for tensor in tensors_in(result)]
     results = (slot for slot in (*made, *written) if values[slot].source is None)
-    has_mixed = any(action.mixes for action in journal.actions[call.actions :])
-    return has_mixed and holding.isdisjoint(map(journal.root, results))
+    return holding.isdisjoint(map(journal.slots.root, results))

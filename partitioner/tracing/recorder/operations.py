@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from partitioner.introspection import internals
 from partitioner.introspection.bytecode import inspects_result, is_looping
 from partitioner.introspection.modules import operation_name
 from partitioner.introspection.origins import source_line
 from partitioner.introspection.templates import Hole, Scope, holes, map_leaves, tensors_in
-from partitioner.tracing.actions import Decision, as_number, attach_hook
+from partitioner.tracing.actions import Decision, Fact, as_number, attach_hook
 from partitioner.tracing.formulas import (
     Check,
     Extent,
@@ -36,14 +37,14 @@ _WIDTHS = {"element_size", "itemsize"}
 # Facts about a tensor that the data does not change. So are most that start with `is_`.
 _FACTS = {
     *("dtype", "device", "layout", "get_device", *_WIDTHS),
-    *("result_type", "repr", "format", "hash", "names", "type", "_version", "_is_view"),
+    *("result_type", "repr", "format", "hash", "names", "type", *internals.PRIVATE_FACTS),
 }
 _DATA_PREDICATES = {"is_nonzero", "is_same_size", "is_set_to"}
-_AUTOGRAD = {"backward", "grad", "set_grad", "grad_fn", "_base", "set_data"}
+_AUTOGRAD = {"backward", "grad", "set_grad", "grad_fn", internals.VIEWED_TENSOR, "set_data"}
 _HOOKS = {"register_hook", "retain_grad"}
 _MAY_ALIAS = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 _SHAPED_BY_DATA = {
-    "_pack_padded_sequence",
+    internals.PACK_SEQUENCE,
     "nonzero",
     "argwhere",
     "masked_select",
@@ -73,6 +74,8 @@ def _is_fact(name: str) -> bool:
 
 
 class Operations:
+    """Runs and records torch functions."""
+
     def __init__(
         self, journal: Journal, capture: Capture, batch_size: int, reading: Reading
     ) -> None:
@@ -80,6 +83,9 @@ class Operations:
         self._capture = capture
         self._batch_size = batch_size
         self._reading = reading
+        # How often the model read values into Python, and how often that was one number.
+        self.data_reads = 0
+        self.number_reads = 0
         self._answers = {line: iter(values) for line, values in reading.answers.items()}
 
     def run(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -89,7 +95,7 @@ class Operations:
         if name in _SIZES:
             return self._size(name, function, args, kwargs)
         if name in _HOOKS:
-            journal.refuse_captures((args[1:], kwargs))
+            journal.slots.refuse_captures((args[1:], kwargs))
             result = function(*args, **kwargs)
             arguments = self._capture.arguments((args[0], name, *args[1:]), kwargs)
             journal.append(self._capture.action(name, attach_hook, arguments), arguments, None)
@@ -101,11 +107,11 @@ class Operations:
             journal.notice_catching()
         result = journal.timed(function, plain_args, plain_kwargs)
         if name == "requires_grad":
-            journal.note_fact(arguments.tensors[0][1], name, result)
-            return journal.answer_about_gradients(result)
-        # Forward gradients are off inside a custom function whose `apply` went unseen.
-        if name in _AUTOGRAD or not torch._C._is_fwd_grad_enabled():
-            journal.keep_whole("it reaches into autograd")
+            self._note_fact(arguments.tensors[0][1], name, result)
+            return journal.modes.answer_about_gradients(result)
+        # A custom function is recorded whole, unless its `apply` went unseen.
+        if name in _AUTOGRAD or internals.is_inside_custom_function():
+            journal.calls.keep_whole("it reaches into autograd")
         if not tensors_in(result) and not writes:
             if arguments.tensors:
                 return self._value_read(name, function, arguments, result)
@@ -125,7 +131,7 @@ class Operations:
         ragged = masked or name in _SHAPED_BY_DATA or (name == "where" and len(args) == 1)
         result = journal.append(action, arguments, result, ragged=ragged)
         if name in ("unbind", "split") and self._parts_the_batch(name, args[0], result):
-            journal.keep_whole("it loops over the batch", checked=True)
+            journal.calls.keep_whole("it loops over the batch", checked=True)
         if name == "lt" and type(args[-1]) in (int, float) and args[-1] == 0:
             # Layer drop with a probability of 0, which never happens.
             maker = journal.values[action.reads[0]].maker
@@ -142,9 +148,9 @@ class Operations:
         args = map_leaves(args, lambda leaf: leaf.release() if isinstance(leaf, Symbolic) else leaf)
         tensor = args[0] if args else kwargs["input"]
         answer = function(*args, **kwargs)
-        slot = self._journal.slot(tensor)
+        slot = self._journal.slots.of(tensor)
         if self._journal.values[slot].source is not None or tensor.is_nested:
-            self._journal.note_fact(slot, "shape", None if tensor.is_nested else tensor.shape)
+            self._note_fact(slot, "shape", None if tensor.is_nested else tensor.shape)
             return answer
         self._check(Extent(slot, None), tensor.dim())
         if name in _RANKS:
@@ -156,17 +162,22 @@ class Operations:
         axis = 0 if name == "len" else args[1] if args[1:] else kwargs["dim"]
         return self.number(answer, Extent(slot, axes[axis]))
 
+    def _note_fact(self, slot: int, name: str, value: Any) -> None:
+        """Traced code has read an attribute of a tensor, which may outlive the run."""
+        if (source := self._journal.values[slot].source) is not None:
+            self._journal.calls.current.assumed.facts.append(Fact(source, name, value))
+
     def _declared_writes(self, name: str, arguments: Arguments, kwargs: Kwargs) -> list[int]:
         """What the call is known to write. Version counts catch the rest, but only afterwards."""
         journal = self._journal
         slots = [slot for _, slot, _ in arguments.tensors]
-        writes = [journal.slot(tensor) for tensor in tensors_in(kwargs.get("out"))]
+        writes = [journal.slots.of(tensor) for tensor in tensors_in(kwargs.get("out"))]
         if name.endswith("_") or name.startswith(("set_", "setitem")) or kwargs.get("inplace"):
-            writes += slots if name.startswith("_foreach") else slots[:1]
+            writes += slots if name.startswith(internals.FOR_EACH_PREFIX) else slots[:1]
         elif kwargs.get("max_norm") is not None:
             writes += slots[1:2]
         for slot in writes:
-            if (tensor := journal.values[journal.root(slot)].tensor) is not None:
+            if (tensor := journal.values[journal.slots.root(slot)].tensor) is not None:
                 journal.sandbox.back_up(tensor)
         return writes
 
@@ -180,7 +191,7 @@ class Operations:
         dtype = tensor.dtype if name in ("type", *_WIDTHS) else result
         is_float = isinstance(dtype, torch.dtype) and dtype.is_floating_point
         if is_float and (name in _WIDTHS or inspects_result()):
-            journal.doubts.append(source_line())
+            journal.calls.current.assumed.doubts.append(source_line())
         if _is_fact(name):
             return result
         slots = [slot for _, slot, _ in arguments.tensors]
@@ -189,15 +200,16 @@ class Operations:
         if comparable and (answer := next(self._answers.get(line, iter(())), None)) is not None:
             result = answer
         if not comparable or any(
-            journal.values[s].varies or journal.values[journal.root(s)].varies for s in slots
+            journal.values[s].varies or journal.values[journal.slots.root(s)].varies for s in slots
         ):
-            journal.data_reads += 1
+            self.data_reads += 1
             is_number = type(result) in (int, float)
-            journal.number_reads += is_number and name in ("item", "int", "float")
+            if is_number and name in ("item", "int", "float"):
+                self.number_reads += 1
             if is_number and name == "item" and self._reading.carries_numbers:
                 return self._carry(arguments, line, result)
             by_chance = any(journal.values[slot].by_chance for slot in slots)
-            journal.keep_whole(
+            journal.calls.keep_whole(
                 "it reads a tensor's values into Python",
                 checked=isinstance(result, bool) and not by_chance,
             )
@@ -212,7 +224,7 @@ class Operations:
     def _carry(self, arguments: Arguments, line: str, value: float) -> Any:
         """A stand-in for the result of `.item()`."""
         journal = self._journal
-        journal.keep_whole("it reads a tensor's values into Python", checked=True)
+        journal.calls.keep_whole("it reads a tensor's values into Python", checked=True)
         action = self._capture.action("item", as_number, arguments)
         action.answer = (line, value)
         journal.append(action, arguments, as_number(arguments.tensors[0][0]))
@@ -224,7 +236,7 @@ class Operations:
         journal = self._journal
         if not journal.calls:
             return expected
-        journal.use_shapes(formula)
+        journal.slots.use_shapes(formula)
         extents = [h for h in holes(formula) if isinstance(h, Extent) and h.axis is not None]
         numbers = numbers_in(formula)
         by_data = bool(numbers) or any(journal.values[extent.slot].ragged for extent in extents)
@@ -233,17 +245,21 @@ class Operations:
         if numbers:
             # A comparison has two outcomes to trace. The number may be new in every call.
             by_chance = any(journal.values[slot].by_chance for slot in numbers)
-            journal.keep_whole(
+            journal.calls.keep_whole(
                 "its path depends on a number that varies between calls",
                 checked=isinstance(expected, bool) and not by_chance,
             )
             self._note_path()
         elif by_data:
-            journal.keep_whole("its path depends on a shape that the data decides", checked=True)
+            journal.calls.keep_whole(
+                "its path depends on a shape that the data decides", checked=True
+            )
             self._note_path()
         elif self._depends_on_batch(formula, expected, extents):
-            journal.keep_whole("its path depends on the batch size", checked=True)
-        journal.checks.append(Check(formula, expected, source_line(), by_data))
+            journal.calls.keep_whole("its path depends on the batch size", checked=True)
+        journal.calls.current.assumed.checks.append(
+            Check(formula, expected, source_line(), by_data)
+        )
         return expected
 
     def _parts_the_batch(self, name: str, whole: torch.Tensor, parts: Any) -> bool:
@@ -253,7 +269,7 @@ class Operations:
         return len(parts) == self._batch_size and (is_looping() or len(parts) not in parts[0].shape)
 
     def _note_path(self) -> None:
-        self._journal.notes.append(
+        self._journal.calls.current.assumed.notes.append(
             f"Cuts hold for the path that the example takes at {source_line()}; an input that "
             "takes another is traced again."
         )

@@ -1,7 +1,7 @@
 """Recording calls of modules, of their methods and of custom functions."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from partitioner.introspection import modules
+from partitioner.introspection import internals, modules
 from partitioner.introspection.bytecode import digests, mentions
 from partitioner.introspection.looks import Look
 from partitioner.introspection.places import same
@@ -21,10 +21,11 @@ from partitioner.introspection.templates import (
     map_leaves,
     tensors_in,
 )
-from partitioner.tracing.actions import Action, Checkpoint, Value
+from partitioner.tracing.actions import Action, Value
 from partitioner.tracing.formulas import Extent, Symbolic, measures_in, numbers_in, plain, shapes_in
+from partitioner.tracing.recorder.calls import OpenCall
 from partitioner.tracing.recorder.capture import Args, Capture, Kwargs
-from partitioner.tracing.recorder.journal import Arguments, Journal, OpenCall
+from partitioner.tracing.recorder.journal import Arguments, Journal
 from partitioner.tracing.recorder.magnifiers import call_magnifies
 from partitioner.tracing.recorder.mixers import call_mixes, layer_mixes
 from partitioner.tracing.recorder.operations import Operations, Reading
@@ -36,7 +37,10 @@ class Stopped(BaseException):
 
 
 class Recorder:
-    """Runs each call that it is given, and leaves one action or many in the journal."""
+    """Runs each call that it is given, and leaves one action or many in the journal.
+
+    The modules with the `unsteady` labels used other constants in two earlier runs.
+    """
 
     def __init__(
         self,
@@ -46,12 +50,15 @@ class Recorder:
         batch_size: int,
         reading: Reading,
         until: str | None,
+        unsteady: Collection[str],
     ) -> None:
         self.journal = journal
         self.capture = Capture(journal, device)
         self.paused = False
         self.operations = Operations(journal, self.capture, batch_size, reading)
         self._packed: dict[nn.Module, list[torch.Tensor]] = {}
+        self.stays_whole_because: str | None = None
+        self._unsteady = unsteady
         self._until = until
         self._stop_due = False
 
@@ -74,106 +81,91 @@ class Recorder:
     def module(self, module: nn.Module, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A module of the model, which `run` calls."""
         journal = self.journal
-        is_root = not self.journal.calls
-        path = journal.names.paths[id(module)]
+        is_root = not journal.calls
         label = journal.names.labels[id(module)]
+        has_children = bool(internals.children(module))
         arguments = self.capture.arguments(args, kwargs)
-        modes = journal.forced_within(path)
+        modes = journal.modes.forced_within(journal.names.paths[id(module)])
         with journal.call(label) as call:
-            call.whole = modules.is_layer(module) or modules.has_hooks(
-                module, backward_only=is_root
-            )
+            is_hooked = modules.has_hooks(module, backward_only=is_root)
+            call.whole = modules.is_layer(module) or is_hooked
             if modules.drops_padding(module, args, kwargs):
                 call.whole = True
                 call.whole_because = "enable_nested_tensor makes it skip padding"
-            if label in journal.unsteady:
-                journal.mark(
-                    call, "it uses a Python value that is new in each call, such as a time"
-                )
+            if label in self._unsteady:
+                reason = "it uses a Python value that is new in each call, such as a time"
+                journal.calls.mark(call, reason)
             # Weights that were swapped for this call are followed by tracing through it.
-            is_leaf = call.whole or not module._modules
-            call.shares_state = is_leaf and not is_root and journal.has_other_weights(module)
+            is_leaf = call.whole or not has_children
+            call.shares_state = is_leaf and not is_root and journal.slots.has_other_weights(module)
             watched = call.shares_state or not (call.whole and modules.is_predictable(module))
             if not watched:
                 args, kwargs = map_leaves((args, kwargs), plain)
             result = self._run(run, args, kwargs, watched=watched)
             # A module without children is one layer to its author, unless that cannot be honoured.
-            wanted = call.whole or call.whole_because or not (is_root or module._modules)
+            wanted = call.whole or call.whole_because or not (is_root or has_children)
             if call.shares_state and not (call.whole_because or is_root):
                 wanted = modules.has_hooks(module, backward_only=True)
-            if wanted and (
-                is_root or self._can_fold(call, label, arguments, (args, kwargs), result)
-            ):
-                mixes = (
-                    layer_mixes(module)
-                    if modules.is_layer(module) and not modules.is_altered(module)
-                    else call_mixes(journal, call, arguments, result)
-                )
-                magnifies = call_magnifies(journal, call, arguments)
-                reads, writes = journal.fold(call, arguments)
-                name = journal.names.for_module(label or "model")
-                action = self.capture.action(
-                    type(module).__name__, Submodule(path), arguments, name
-                )
-                if path not in dict(modes):
-                    journal.ran_unforced.setdefault(path, call.values)
+            given = (args, kwargs)
+            if wanted and (is_root or self._can_fold(call, label, arguments, given, result)):
+                action = self._fold_module(call, module, arguments, result, watched=watched)
                 action.modes = modes
-                action.is_layer = not watched
-                action.mixes = mixes
-                action.magnifies = magnifies
-                if watched:
-                    if module not in self._packed:
-                        self._packed[module] = list(modules.packed_weights(module).values())
-                    action.packed = self._packed[module]
+                if action.target.path not in dict(modes):
+                    journal.modes.ran_unforced.setdefault(action.target.path, call.first_slot)
                 if is_root:
-                    journal.stays_whole_because = call.whole_because
-                self._own_touches(call, action)
-                writes += action.reads[:1] if vars(module).get("inplace") is True else []
-                if call.whole_because and (is_root or module._modules):
-                    journal.notes.append(
-                        f"{label or 'The model'} stays whole: {call.whole_because}."
-                    )
-                result = self._append(
-                    action, reads + journal.state_slots(module), writes, arguments, result
-                )
+                    self.stays_whole_because = call.whole_because
+                if call.whole_because and (is_root or has_children):
+                    note = f"{label or 'The model'} stays whole: {call.whole_because}."
+                    call.assumed.notes.append(note)
+                result = self._append(action, arguments, result)
         self._stop_if_due(label)
         return result
+
+    def _fold_module(
+        self, call: OpenCall, module: nn.Module, arguments: Arguments, result: Any, *, watched: bool
+    ) -> Action:
+        target = Submodule(self.journal.names.paths[id(module)])
+        kind = type(module).__name__
+        action = self._fold(call, kind, target, arguments, result, call.label or "model")
+        action.is_layer = not watched
+        if modules.is_layer(module) and not modules.is_altered(module):
+            action.mixes = layer_mixes(module)
+        if watched:
+            if module not in self._packed:
+                self._packed[module] = list(modules.packed_weights(module).values())
+            action.packed = self._packed[module]
+        if vars(module).get("inplace") is True:
+            action.writes += action.reads[:1]
+        action.reads += self.journal.slots.of_module(module)
+        return action
 
     def method(self, method: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """A helper method of a module. One that uses no weights can stay whole on its own."""
         journal = self.journal
         owner = method.__self__
         arguments = self.capture.arguments(args, kwargs)
-        with journal.call(journal.calls[-1].label) as call:
+        with journal.call(journal.calls.current.label) as call:
             result = self._run(run, args, kwargs)
             if not call.whole_because:
                 return result
-            uses_weights = any(
-                isinstance(journal.values[slot].source, ModuleTensor) for slot in call.used
-            )
-            uses_layers = any(
-                isinstance(s.target, Submodule) for s in journal.actions[call.actions :]
-            )
-            if uses_weights or uses_layers or call.has_effects or call.shares_state:
-                journal.escalate(call.whole_because)
+            used = [journal.values[slot].source for slot in call.used]
+            used += [action.target for action in journal.actions_of(call)]
+            uses_weights = any(isinstance(own, ModuleTensor | Submodule) for own in used)
+            if uses_weights or call.has_effects or call.shares_state:
+                journal.calls.escalate(call.whole_because)
             elif self._can_fold(call, method.__name__, arguments, (args, kwargs), result):
                 # With no layers or weights, a branch that the example missed cannot use stale ones.
                 bare = copy.copy(owner)
-                vars(bare).update(_modules={}, _parameters={}, _buffers={})
+                vars(bare).update((name, {}) for name in internals.REGISTRIES)
                 copied = mentions(method.__code__).names & vars(owner).keys() - modules.TORCHS_OWN
-                place = journal.names.place(owner)
-                journal.touches.append(Touch(Look.at(place, owner, copied)))
-                modes = journal.modes[call.modes :]
-                reads, writes = journal.fold(call, arguments)
-                journal.modes += modes
-                action = self.capture.action(
-                    method.__name__, method.__func__.__get__(bare), arguments
-                )
+                call.touches.append(Touch(Look.at(journal.names.place(owner), owner, copied)))
+                modes = call.assumed.modes
+                target = method.__func__.__get__(bare)
+                action = self._fold(call, method.__name__, target, arguments, result)
                 # The copy rests on these values, and the action also reads them as it runs.
-                touched = journal.touches[call.touches :]
-                self._own_touches(call, action)
-                journal.touches += [replace(touch, action=None) for touch in touched]
-                result = self._append(action, reads, writes, arguments, result)
+                call.assumed.modes = modes
+                call.touches += [replace(touch, action=None) for touch in call.touches]
+                result = self._append(action, arguments, result)
         self._stop_if_due()
         return result
 
@@ -182,40 +174,32 @@ class Recorder:
     ) -> Any:
         """A custom autograd function, or the loss, which is always one action. `run` calls it."""
         journal = self.journal
-        journal.refuse_captures((args, kwargs))
+        journal.slots.refuse_captures((args, kwargs))
         arguments = self.capture.arguments(args, kwargs)
-        with journal.call(journal.calls[-1].label if journal.calls else "") as call:
+        with journal.call(journal.calls.current.label) as call:
             call.whole = True
             args, kwargs = map_leaves((args, kwargs), plain)
             result = self._run(run, args, kwargs)
             # Nothing comes after the loss that could miss a change to its arguments.
             given = None if call is journal.calls[0] else (args, kwargs)
             if self._can_fold(call, kind, arguments, given, result):
-                mixes = call_mixes(journal, call, arguments, result)
-                reads, writes = journal.fold(call, arguments)
-                action = self.capture.action(kind, function, arguments)
-                action.mixes = mixes
-                self._own_touches(call, action)
-                result = self._append(action, reads, writes, arguments, result)
+                action = self._fold(call, kind, function, arguments, result)
+                result = self._append(action, arguments, result)
         self._stop_if_due()
         return result
 
     @contextmanager
     def checkpoint(self, *, reentrant: bool) -> Iterator[None]:
-        """The actions recorded within make one node."""
-        outer = self.journal.checkpoint
-        self.journal.checkpoint = outer or Checkpoint(reentrant)
-        try:
+        """A checkpointed region, which makes one node."""
+        with self.journal.checkpoint(reentrant=reentrant):
             yield
-        finally:
-            self.journal.checkpoint = outer
         self._stop_if_due()
 
     def _run(self, run: Any, args: Args, kwargs: Kwargs, *, watched: bool = True) -> Any:
         with self.watching(watched):
             result = self.journal.timed(run, args, kwargs)
         for tensor in tensors_in(result) if watched else ():
-            self.journal.slot(tensor)
+            self.journal.slots.of(tensor)
         return result
 
     def _can_fold(
@@ -228,7 +212,7 @@ class Recorder:
         # A module that only branches is better left open than trusted with the flags of a cache.
         only_branches = call.whole_because and call.checked and not call.whole
         returned = leaves(result) if only_branches else _outer_leaves(result)
-        if any(s < call.values and values[s].source is None for s in call.used - passed):
+        if any(s < call.first_slot and values[s].source is None for s in call.used - passed):
             flaw = "uses a tensor that is not among its arguments"
         elif given and not _are_unchanged(given, arguments):
             flaw = "changes its arguments"
@@ -237,25 +221,42 @@ class Recorder:
         else:
             return True
         if call.whole or call.whole_because:
-            self.journal.escalate(f"{name} must stay whole, and {flaw}")
+            self.journal.calls.escalate(f"{name} must stay whole, and {flaw}")
         return False
 
-    def _own_touches(self, call: OpenCall, action: Action) -> None:
-        """The action will itself read and change the Python values that the call did."""
-        for touch in self.journal.touches[call.touches :]:
-            touch.action = action
-        code = dict.fromkeys(self.journal.code[call.code :])
+    def _fold(
+        self,
+        call: OpenCall,
+        kind: str,
+        target: Any,
+        arguments: Arguments,
+        result: Any,
+        label: str | None = None,
+    ) -> Action:
+        """The one action that takes the place of a call's own. A module has a `label`."""
+        journal = self.journal
+        mixes = call_mixes(journal, call, arguments, result)
+        magnifies = call_magnifies(journal, call, arguments)
+        reads, writes = journal.fold(call, arguments)
+        name = label and journal.names.for_module(label)
+        action = self.capture.action(kind, target, arguments, name)
+        action.reads = reads
+        action.writes = writes
+        action.mixes = mixes
+        action.magnifies = magnifies
         action.adds_hooks = call.adds_hooks
+        # The action will itself read and change the Python values that the call did.
+        for touch in call.touches:
+            touch.action = action
+        code = dict.fromkeys(call.code)
         action.code = digests(code)
         action.names = frozenset().union(*(mentions(own).words for own in code))
+        return action
 
-    def _append(
-        self, action: Action, reads: list[int], writes: list[int], arguments: Arguments, result: Any
-    ) -> Any:
+    def _append(self, action: Action, arguments: Arguments, result: Any) -> Any:
         """Add a folded call. The sizes that it returns become the shape of a slot of their own."""
         journal = self.journal
-        action.reads = list(dict.fromkeys(reads))
-        action.writes = writes
+        action.reads = list(dict.fromkeys(action.reads))
         # Only a model that stays whole can return any other stand-in here.
         if not isinstance(result, torch.Tensor):
             result = map_leaves(result, lambda x: plain(x) if _is_untraced_number(x) else x)
@@ -269,17 +270,9 @@ class Recorder:
         ragged = any(
             journal.values[s].ragged for size in sizes.values() for s in shapes_in(size.formula)
         )
-        journal.values.append(
-            Value(
-                shape,
-                torch.int64,
-                (),
-                False,
-                torch.device("cpu"),
-                len(journal.actions) - 1,
-                ragged=ragged,
-            )
-        )
+        maker = len(journal.actions) - 1
+        cpu = torch.device("cpu")
+        journal.values.append(Value(shape, torch.int64, (), False, cpu, maker, ragged=ragged))
         action.sizes = (slot, list(sizes))
         numbers = (self.operations.number(n, Extent(slot, axis)) for axis, n in enumerate(shape))
         return map_leaves(
@@ -291,8 +284,7 @@ class Recorder:
         if self._until is None or not journal.actions:
             return
         self._stop_due |= self._until in (returned, journal.actions[-1].name)
-        inside = journal.checkpoint or any(c.whole or c.whole_because for c in journal.calls)
-        if self._stop_due and journal.calls and not inside:
+        if self._stop_due and journal.calls and not journal.is_within_a_node:
             raise Stopped
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.units import format_shape
 from partitioner.introspection.modules import unwrap
-from partitioner.introspection.places import MODEL, Place, rebuild
+from partitioner.introspection.places import MODEL, Place, detached_copy
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.tracing.inputs import Signature, leaves_by_name
 from partitioner.tracing.recorder.attempt import Attempt, Outcome, Subject, run_once
@@ -75,12 +75,12 @@ class _Search:
             attempt, outcome = self._learn(
                 *self._first_that_runs(replace(attempt, keeps_aliases=True))
             )
-        if outcome.journal.data_reads:
+        if outcome.operations.data_reads:
             # Libraries peek at masks to take shortcuts, but not when they are being compiled.
             other = self._try(replace(attempt, compiling=True))
-            if other and other[1].journal.data_reads < outcome.journal.data_reads:
+            if other and other[1].operations.data_reads < outcome.operations.data_reads:
                 attempt, outcome = other
-        if outcome.recording.stays_whole_because and outcome.journal.number_reads:
+        if outcome.recording.stays_whole_because and outcome.operations.number_reads:
             reading = replace(attempt.reading, carries_numbers=attempt.reading.symbolic)
             other = self._try(replace(attempt, reading=reading))
             if other and not other[1].recording.stays_whole_because:
@@ -147,7 +147,7 @@ class _Search:
             state = dict(attempt.state)
             for place, is_read in outcome.state.items():
                 state[place] = is_read or state.get(place, False)
-            strangers = outcome.journal.strangers
+            strangers = outcome.strangers
             if state == attempt.state and (tried_constants or not strangers):
                 return attempt, outcome
             # A tensor that is the very same object in a second run is a constant.
@@ -160,19 +160,16 @@ class _Search:
 
 
 def _state_after_a_call(subject: Subject, first: Outcome) -> dict[Place, Any]:
-    def copied(leaf: Any) -> Any:
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
-
     model = subject.model
     with Sandbox(model) as sandbox, torch.no_grad():
         sandbox.remember_random_state(first.recording.device)
         sandbox.take_over(first.sandbox)
         roots = {MODEL: unwrap(model)}
         for place, value in state_now(first.recording.state, roots).items():
-            place.put(roots, rebuild(value, copied))
-        args, kwargs = rebuild((subject.args, subject.kwargs), copied)
+            place.put(roots, detached_copy(value))
+        args, kwargs = detached_copy((subject.args, subject.kwargs))
         unwrap(model)(*args, **kwargs)
-        return {p: rebuild(v, copied) for p, v in state_now(first.recording.state, roots).items()}
+        return {p: detached_copy(v) for p, v in state_now(first.recording.state, roots).items()}
 
 
 def _rejection(subject: Subject, error: Exception) -> PartitionerError:
