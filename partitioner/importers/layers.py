@@ -1,6 +1,5 @@
 """From a list of measured layers, whatever file it came from, to a profile."""
 
-import heapq
 from typing import NamedTuple
 
 from partitioner.core.errors import PartitionerError, suggest
@@ -71,30 +70,24 @@ def _in_order(layers: list[Layer]) -> list[Layer]:
             raise PartitionerError(
                 f"{layer.where} repeats the name {layer.name!r} of {layers[first].where}."
             )
-    consumers: list[list[int]] = [[] for _ in layers]
+    edges = []
     for index, layer in enumerate(layers):
         for name in layer.inputs or ():
             if name not in position:
                 raise PartitionerError(
                     f"{layer.where} has the unknown input {name!r}.{suggest(name, position)}"
                 )
-            consumers[position[name]].append(index)
-    waiting = [len(layer.inputs or ()) for layer in layers]
-    ready = [index for index, count in enumerate(waiting) if not count]
-    ordered = []
-    while ready:
-        ordered.append(layers[index := heapq.heappop(ready)])
-        for consumer in consumers[index]:
-            waiting[consumer] -= 1
-            if not waiting[consumer]:
-                heapq.heappush(ready, consumer)
-    if len(ordered) < len(layers):
-        index = next(i for i, count in enumerate(waiting) if count)
-        seen = set()
-        while index not in seen:
-            seen.add(index)
-            index = next(position[n] for n in layers[index].inputs or () if waiting[position[n]])
+            edges.append((position[name], index))
+    if all(earlier < later for earlier, later in edges):
+        return layers
+    import networkx as nx  # It takes longer to import than most tables take to read.
+
+    graph = nx.DiGraph(edges)
+    graph.add_nodes_from(range(len(layers)))
+    try:
+        return [layers[index] for index in nx.lexicographical_topological_sort(graph)]
+    except nx.NetworkXUnfeasible:
+        layer = layers[min(index for index, _ in nx.find_cycle(graph))]
         raise PartitionerError(
-            f"{layers[index].where} is on a cycle: {layers[index].name!r} depends on itself."
-        )
-    return ordered
+            f"{layer.where} is on a cycle: {layer.name!r} depends on itself."
+        ) from None
