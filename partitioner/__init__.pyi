@@ -21,6 +21,7 @@ from .planning.api import plan_all as plan_all
 from .planning.api import plan_trace as plan_trace
 from .planning.api import runners_up as runners_up
 from .planning.api import sweep as sweep
+from .planning.planner import Planner as Planner
 from .profiling.profiler import profile as profile
 from .reporting.api import report as report
 from .reporting.document import Report as Report

@@ -104,6 +104,20 @@ def test_a_terminal_without_unicode_gets_the_result():
     assert done.returncode == 0 and b"One step takes" in done.stdout
 
 
+def test_a_new_codec_is_in_the_help_and_plan_starts_without_networkx():
+    script = f"""
+import sys
+from partitioner.wire.codecs.table import CODECS
+CODECS["zstd"] = CODECS["int8"]
+from partitioner.cli.app import app
+app("plan {PI} {GPU} --link 4g".split(), standalone_mode=False)
+assert "networkx" not in sys.modules
+app(["plan", "--help"])
+"""
+    words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "Send tensors as fp32 (as they are), fp16, int8 or zstd." in " ".join(words)
+
+
 def test_planning_and_reporting_never_import_torch():
     script = f"""
 import sys

@@ -1,18 +1,20 @@
 """Options that several commands take, each defined once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from partitioner.cli.option_groups import option
+from partitioner.cli.option_groups import OptionGroup, option
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import kind_of, read_document
 from partitioner.core.library import load_profile
 from partitioner.core.link import PRESETS, Link, Radio
-from partitioner.core.profile import Profile
+from partitioner.core.options import OPTIONS, Option
+from partitioner.wire.codecs.table import CODECS
 
 if TYPE_CHECKING:
     from partitioner.workloads.workload import Workload
@@ -43,10 +45,8 @@ RadioName = Annotated[
         "RADIO", "For energy: 3g, 4g, wifi, or ALPHA_UP,ALPHA_DOWN,BETA in mW per Mbit/s and mW."
     ),
 ]
-InputSizes = Annotated[
-    list[str] | None,
-    option("[NAME=]SIZE", "What a batch of an input really takes, such as 110kB as JPEG."),
-]
+_INPUT_SIZE = OPTIONS["input_bytes"]
+InputSizes = Annotated[list[str] | None, option(_INPUT_SIZE.metavar, _INPUT_SIZE.help)]
 
 
 def pairs(
@@ -91,7 +91,7 @@ def named_link(name: str) -> Link:
 
 
 @dataclass(frozen=True)
-class LinkOptions:
+class LinkOptions(OptionGroup):
     link: Annotated[
         list[str] | None,
         option("LINK", "3g, 4g, wifi, a saved link, iperf3's JSON, or UP[,DOWN[,RTT]].", "--link"),
@@ -125,74 +125,61 @@ class LinkOptions:
         return links[0]
 
 
-@dataclass(frozen=True)
-class PlanningOptions:
-    device_scale: Annotated[float, option("K", "Multiply the device's times, as a what-if.")] = 1.0
-    server_scale: Annotated[float, option("K", "Multiply the server's times.")] = 1.0
-    objective: Annotated[str, option("AIM", "latency (the default), energy or throughput.")] = (
-        "latency"
-    )
-    clients: Annotated[int, option("N", "For throughput: devices that share the server.")] = 1
-    compute_power: Annotated[
-        str | None, option("POWER", "For energy: the device while it computes, such as 5W.")
-    ] = None
-    idle_power: Annotated[str | None, option("POWER", "For energy: the device while it waits.")] = (
-        None
-    )
-    deadline: Annotated[str | None, option("TIME", "The longest latency allowed.")] = None
-    memory_limit: Annotated[
-        str | None, option("SIZE", "The device's memory for tensors, such as 512MB.")
-    ] = None
-    pin: Annotated[
-        list[str] | None,
-        option("NAME=SIDE", "Keep a node or module on the device, edge or server."),
-    ] = None
-    single_tensor: Annotated[
-        bool, option(None, "Allow only cuts at which one tensor crosses.", "--single-tensor")
-    ] = False
-    private: Annotated[
-        list[str] | None,
-        option("NAME", "Keep this input on the device. 'labels' gives the U shape."),
-    ] = None
-    input_size: InputSizes = None
-    precision: Annotated[
-        str, option("FORMAT", "Send tensors as fp32 (as they are), fp16 or int8.")
-    ] = "fp32"
-    edge: Annotated[str | None, option("PROFILE", "A third tier, between device and server.")] = (
-        None
-    )
-    edge_link: Annotated[str | None, option("LINK", "The link from the edge to the server.")] = None
-    edge_scale: Annotated[float, option("K", "Multiply the edge's times.")] = 1.0
-    samples: Annotated[int | None, option("N", "Also give the time for an epoch of N samples.")] = (
-        None
-    )
-    batch_size: Annotated[
-        int | None, option("N", "For --samples: the batch of an imported profile.")
-    ] = None
-    time_limit: Annotated[
-        str, option("TIME", "Stop a hard search, and give the gap. Default: 60s.")
-    ] = "60s"
+def _planning_flags() -> Iterator[Parameter]:
+    """A flag for each of `OPTIONS`, and those that name or scale profiles, in the help's order."""
+    yield _scale_flag("device", "Multiply the device's times, as a what-if.")
+    yield _scale_flag("server", "Multiply the server's times.")
+    for field, declared in OPTIONS.items():
+        if field == "edge_link":
+            yield _flag(Option("edge", "PROFILE", "A third tier, between device and server."))
+            yield _flag(declared)
+            yield _scale_flag("edge", "Multiply the edge's times.")
+        else:
+            yield _flag(declared)
 
-    def profiles(self, device: str, server: str) -> tuple[Profile, Profile]:
-        """Both profiles, scaled."""
-        loaded = {name: load_profile(name) for name in dict.fromkeys((device, server))}
-        return loaded[device].scaled(self.device_scale), loaded[server].scaled(self.server_scale)
+
+def _scale_flag(machine: str, text: str) -> Parameter:
+    return _flag(Option(f"{machine}_scale", "K", text, flag_type=float)).replace(default=1.0)
+
+
+def _flag(declared: Option) -> Parameter:
+    *codecs, last = (n if c.changes_values else f"{n} (as they are)" for n, c in CODECS.items())
+    text = declared.help.format(codecs=f"{', '.join(codecs)} or {last}")
+    flag = option(declared.metavar, text, f"--{declared.keyword.replace('_', '-')}")
+    annotation = Annotated[declared.flag_type | None, flag]  # type: ignore[name-defined]
+    return Parameter(declared.keyword, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+class PlanningOptions(OptionGroup):
+    __signature__ = Signature(list(_planning_flags()))
+
+    def __init__(self, edge: str | None, **flags: Any) -> None:
+        self.scales = {side: flags.pop(f"{side}_scale") for side in ("device", "edge", "server")}
+        self._edge = edge
+        self._flags = flags
+
+    def profiles(self, device: str, server: str) -> dict[str, Any]:
+        """Each machine's profile, scaled."""
+        names = self.profile_names(device, server)
+        loaded = {name: load_profile(name) for name in dict.fromkeys(names.values())}
+        return {side: loaded[name].scaled(self.scales[side]) for side, name in names.items()}
+
+    def profile_names(self, device: str, server: str) -> dict[str, str]:
+        """What was given for each machine."""
+        return {"device": device, "server": server} | ({"edge": self._edge} if self._edge else {})
 
     def keywords(self) -> dict[str, Any]:
-        """The options as the Python functions take them."""
-        return {
-            name: value for name, value in vars(self).items() if not name.endswith("_scale")
-        } | {
-            "pin": pairs(self.pin, "--pin"),
-            "private": self.private or (),
-            "input_size": pairs(self.input_size, "--input-size", "input"),
-            "edge": load_profile(self.edge).scaled(self.edge_scale) if self.edge else None,
-            "edge_link": named_link(self.edge_link) if self.edge_link else None,
+        """The other options, as the Python functions take them."""
+        flags = self._flags
+        return flags | {
+            "pin": pairs(flags["pin"], "--pin"),
+            "input_size": pairs(flags["input_size"], "--input-size", "input"),
+            "edge_link": named_link(flags["edge_link"]) if flags["edge_link"] else None,
         }
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class ModelOptions(OptionGroup):
     input: Annotated[
         list[str] | None,
         option("SHAPE", "Such as 8x3x224x224 or ids=8x128:int64:30000, once for each input."),
@@ -225,7 +212,7 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-class MachineOptions:
+class MachineOptions(OptionGroup):
     device: Annotated[
         str | None, option("KIND", "cpu, cuda or mps. Default: the best one present.")
     ] = None

@@ -22,6 +22,7 @@ from partitioner.cli.options import (
 from partitioner.cli.terminal import captioned, say, say_json
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import check_replaceable
+from partitioner.core.link import Link
 from partitioner.core.plan import Plan
 
 
@@ -48,11 +49,12 @@ def plan(
     pareto: Annotated[
         bool, option(None, "Also give the latency-energy front.", "--pareto")
     ] = False,
-    trace: Annotated[
-        Path | None, option("FILE", "In place of a link: the uplink over time.")
+    uplink_rates: Annotated[
+        Path | None, option("FILE", "In place of a link: the uplink over time.", "--trace")
     ] = None,
-    downlink_trace: Annotated[
-        Path | None, option("FILE", "The downlink over time. Default: the uplink's.")
+    downlink_rates: Annotated[
+        Path | None,
+        option("FILE", "The downlink over time. Default: the uplink's.", "--downlink-trace"),
     ] = None,
     as_json: Json = False,
     output: OptionalOutput = None,
@@ -61,40 +63,39 @@ def plan(
 
     Example: partitioner plan pi.json gpu.json --link 4g --private input
     """
-    from partitioner.planning import api
+    from partitioner.planning.planner import Planner
+    from partitioner.planning.rate_traces import RateTraceProblem
     from partitioner.reporting import summaries
 
     if output:
         check_replaceable(output, Plan)
-    profiles = planning.profiles(device, server)
-    options = planning.keywords()
+    planner = Planner(**planning.profiles(device, server), **planning.keywords())
     extra: dict[str, Any] = {}
     if at and (holds or runners_up):
         raise PartitionerError("--range and --runners-up are about the best cut. Leave out --at.")
     changing = None
-    if trace or downlink_trace:
+    if uplink_rates or downlink_rates:
         from partitioner.importers.api import import_trace
 
-        if not trace or at or holds or link.link or link.uplink or link.downlink:
+        if not uplink_rates or at or holds or link.link or link.uplink or link.downlink:
             raise PartitionerError(
                 "--trace gives the uplink, and takes no other rate, --at or --range."
             )
-        traces = import_trace(trace), import_trace(downlink_trace) if downlink_trace else None
-        changing = api.pose_trace(
-            *profiles, *traces, rtt=link.rtt or 0, radio=parse_radio(link.radio), **options
-        )
+        up = import_trace(uplink_rates)
+        down = import_trace(downlink_rates) if downlink_rates else None
+        unit_link = Link(1.0, rtt=link.rtt or 0, radio=parse_radio(link.radio))
+        changing = RateTraceProblem(planner.problem, unit_link, up, down)
         along = changing.best()
         result = along.fixed
-        lines = summaries.trace_lines(along)
+        lines = summaries.rate_trace_lines(along)
         extra["trace"] = {key: getattr(along, key) for key in along.__struct_fields__[1:]}
     else:
-        result = api.plan(*profiles, link.one(), at=at or None, **options)
+        result = planner.plan(link.one(), at or None)
         lines = summaries.plan_lines(result)
 
-    question = (*profiles, result.link)
     tables = []
     if holds:
-        low_bps, high_bps = api.holding_range(*question, **options)
+        low_bps, high_bps = planner.holding_range(result.link)
         extra["range"] = {
             "from_bps": low_bps,
             "to_bps": high_bps if high_bps < math.inf else None,
@@ -105,15 +106,16 @@ def plan(
         if changing:
             others = changing.runners_up(runners_up)
         else:
-            others = api.runners_up(*question, runners_up, **options)
+            others = planner.runners_up(result.link, runners_up)
         extra["runners_up"] = others
-        tables += [summaries.runners_up_table(others)] if others else []
+        if others:
+            tables.append(summaries.runners_up_table(others))
     if pareto:
-        front = changing.pareto_front() if changing else api.pareto_front(*question, **options)
+        front = changing.pareto_front() if changing else planner.pareto_front(result.link)
         extra["pareto"] = list(front)
         tables.append(summaries.plans_table("The latency-energy front", front))
     if every:
-        points = changing.cut_points() if changing else api.plan_all(*question, **options)
+        points = changing.cut_points() if changing else planner.plan_all(result.link)
         extra["cuts"] = [p.rows()[0] | {"device_nodes": p.device_nodes} for p in points if as_json]
         tables.append(summaries.plans_table("Every cut point", points, None if at else result))
     if output:
@@ -140,16 +142,13 @@ def sweep(
 
     Example: partitioner sweep pi.json gpu.json --from 100kbps --to 1Gbps --rtt 30ms
     """
-    from partitioner.planning import api
+    from partitioner.planning.planner import Planner
     from partitioner.reporting import summaries
 
-    shape: dict[str, Any] = {
-        "rtt": rtt or 0,
-        "downlink_ratio": downlink_ratio,
-        "radio": parse_radio(radio),
-    }
-    weak, strong = planning.profiles(device, server)
-    result = api.sweep(weak, strong, start, stop, **shape, **planning.keywords())
+    planner = Planner(**planning.profiles(device, server), **planning.keywords())
+    result = planner.sweep(
+        start, stop, rtt=rtt or 0, downlink_ratio=downlink_ratio, radio=parse_radio(radio)
+    )
     if as_json:
         return say_json(result)
     return say(*summaries.sweep_lines(result))

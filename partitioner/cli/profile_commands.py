@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from partitioner.cli.option_groups import option
+from partitioner.cli.option_groups import OptionGroup, option
 from partitioner.cli.options import (
     InputSizes,
     MachineOptions,
@@ -29,7 +29,7 @@ ProfileName = Annotated[str, Argument(metavar="PROFILE", help="A file, or a ship
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingOptions(OptionGroup):
     repeats: Annotated[int | None, option("N", "Samples. Default: until the spread is small.")] = (
         None
     )
@@ -112,11 +112,10 @@ def show(
     loaded = load_profile(name)
     if memory and not loaded.memory:
         raise PartitionerError(f"{name} holds no memory measurements.")
-    tables = [
-        breakdown.node_table(loaded),
-        *[breakdown.memory_table(loaded)] * memory,
-        breakdown.cut_table(loaded, tails=memory),
-    ]
+    tables = [breakdown.node_table(loaded)]
+    if memory:
+        tables.append(breakdown.memory_table(loaded))
+    tables.append(breakdown.cut_table(loaded, tails=memory))
     return say(title(loaded), *map(captioned, tables), "", *findings(loaded))
 
 

@@ -1,8 +1,7 @@
 """The commands that write reports."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
@@ -45,12 +44,9 @@ def report(
     Example: partitioner report pi.json gpu.json --link 4g --link wifi -o evaluation
     """
     links = link.links()
-    options = replace(planning, edge=None).keywords()
-    sides: dict[str, Any] = {
-        side: load_profiles(name, getattr(planning, f"{side}_scale"))
-        for side, name in (("device", device), ("server", server), ("edge", planning.edge))
-        if name is not None
-    }
+    options = planning.keywords()
+    for side, name in planning.profile_names(device, server).items():
+        options[side] = load_profiles(name, planning.scales[side])
     results = [read_document(path, Verification) for path in verification or ()]
     from partitioner.reporting import api
 
@@ -61,7 +57,7 @@ def report(
         start=start or None,
         stop=stop or None,
         verifications=results,
-        **options | sides,
+        **options,
     ).save(output)
     say(f"Wrote {output}. Open {output / 'index.html'}, or run pdflatex on report.tex there.")
 

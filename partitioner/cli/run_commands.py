@@ -3,7 +3,7 @@
 import signal
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -128,12 +128,12 @@ def verify(
     """
     if output:
         check_replaceable(output, Verification)
-    question = (*planning.profiles(device, server), link.one())
+    question: dict[str, Any] = dict(planning.profiles(device, server), link=link.one())
     from partitioner.reporting import summaries
     from partitioner.verification import api
 
     result = api.verify(
-        *question,
+        **question,
         model=model,
         model_options=built.keywords(),
         remote=remote,

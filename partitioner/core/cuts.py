@@ -3,7 +3,7 @@
 The planner, the profiler, the halves and the runtime all ask here, so they cannot disagree.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -44,8 +44,11 @@ class Cuts:
         self.user = len(graph.nodes)
         producers = [self.user if t.producer is None else t.producer for t in graph.tensors]
         self.producer = np.array(producers, dtype=np.intp)
-        read = [(t, node) for t, readers in enumerate(graph.consumers) for node in readers]
-        tensor, reader = _pairs([*read, *((result, self.user) for result in results)])
+        readers = list(graph.consumers)
+        for result in results:
+            readers[result] = [*readers[result], self.user]
+        tensor = np.repeat(np.arange(len(readers)), list(map(len, readers)))
+        reader = np.array([node for nodes in readers for node in nodes], dtype=np.intp)
         self.reads = Reads(tensor, self.producer[tensor], reader)
 
     @cached_property
@@ -96,6 +99,23 @@ class Cuts:
     def entering(self, nodes: Iterable[int]) -> list[int]:
         """The tensors that these nodes need from others, or from the user."""
         return list(np.flatnonzero(self.crossing(~self._flags(nodes))).tolist())
+
+    def leaving_each_cut_point(self) -> Iterator[list[int]]:
+        """What each cut point's head, with the user, sends to its tail.
+
+        That is `crossing` at each one, but all of them together take only linear time.
+        """
+        graph = self.graph
+        unread = [len(readers) for readers in graph.consumers]
+        leaving = {i for i, t in enumerate(graph.tensors) if t.producer is None and unread[i]}
+        for point in graph.cut_points:
+            for node in point.added:
+                leaving.update(t for t in graph.products[node] if unread[t])
+                for tensor in set(graph.nodes[node].inputs):
+                    unread[tensor] -= 1
+                    if not unread[tensor]:
+                        leaving.remove(tensor)
+            yield sorted(leaving)
 
     def _flags(self, nodes: Iterable[int]) -> Flags:
         flags = np.zeros(self.user + 1, dtype=bool)

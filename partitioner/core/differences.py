@@ -76,5 +76,5 @@ def _describe(graph: Graph, index: int) -> str:
     node = graph.nodes[index]
     made = [graph.tensors[tensor] for tensor in graph.products[index]]
     inputs = ", ".join(graph.tensors[tensor].name for tensor in node.inputs)
-    outputs = ", ".join(t.describe() + " with gradient" * t.needs_gradient for t in made)
+    outputs = ", ".join(t.describe() + (" with gradient" if t.needs_gradient else "") for t in made)
     return f"{node.name} = {node.kind or 'layer'}({inputs}) -> {outputs}"

@@ -112,7 +112,7 @@ def read_text(path: PathLike, limit_bytes: int) -> str:
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:
-    """Replace the file in one step, so that a crash leaves the old one whole."""
+    """Replace the file all at once, so that a crash leaves the old one whole."""
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     check_writable(path)

@@ -1,10 +1,11 @@
-"""A model as nodes and the tensors between them, and which cuts of it are valid."""
+"""A model as nodes and the tensors between them."""
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import asdict
 
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.units import format_shape
@@ -137,9 +138,9 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         for state in self.states:
             nodes += state.nodes
             tensors += state.reads + state.writes
-        last_node = max(nodes, default=0)
-        last_tensor = max(tensors, default=-1)
-        if last_node >= len(self.nodes) or last_tensor >= len(self.tensors):
+        if max(nodes, default=0) >= len(self.nodes) or (
+            tensors and max(tensors) >= len(self.tensors)
+        ):
             raise PartitionerError("The graph refers to a node or a tensor that it lacks.")
         for index, earlier in enumerate(self.predecessors):
             if earlier and max(earlier) >= index:
@@ -224,6 +225,23 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         first = self.nodes[min(tie.nodes)]
         last = self.nodes[max(tie.nodes)]
         return f"{first.name} and {last.name} {tie.reason}"
+
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph` of the nodes, by name, with their fields as attributes.
+
+        An edge leads to each node from each of its predecessors. Its attribute `tensors` lists what
+        passes along it, which is nothing if the edge only keeps the two in order.
+        """
+        import networkx as nx
+
+        network: Any = nx.DiGraph()
+        for node, predecessors in zip(self.nodes, self.predecessors, strict=True):
+            network.add_node(node.name, **asdict(node))
+            read = [self.tensors[tensor] for tensor in dict.fromkeys(node.inputs)]
+            for earlier in sorted(predecessors):
+                passed = [tensor for tensor in read if tensor.producer == earlier]
+                network.add_edge(self.nodes[earlier].name, node.name, tensors=passed)
+        return network
 
     def _in_module(self, path: str) -> list[int]:
         return [i for i, node in enumerate(self.nodes) if f"{node.module}.".startswith(f"{path}.")]

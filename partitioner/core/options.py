@@ -1,37 +1,112 @@
-"""What a plan aims at, and what it must respect."""
+"""What a plan aims at, and what it must respect.
+
+Each option is declared once, as a field of `Options`. The keywords of the Python functions and the
+flags of the commands are derived from that declaration.
+"""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.link import Link, as_link
-from partitioner.core.units import parse_bytes, parse_quantity, parse_seconds
+from partitioner.core.units import parse_bytes, parse_seconds, parse_watts
 
 Objective = Literal["latency", "energy", "throughput"]
 MachineName = Literal["device", "edge", "server"]
 
 
+class Option(NamedTuple):
+    """How users give a field of `Options`. The flag is the `keyword` with hyphens.
+
+    `parse` turns what Python callers give into the stored value. `flag_type` is what the command
+    line reads, where a list means that the flag can be repeated.
+    """
+
+    keyword: str
+    metavar: str | None
+    help: str
+    parse: Callable[[Any], Any] = lambda given: given
+    flag_type: Any = str
+
+    def field(self, default: Any = None) -> Any:
+        """Declare the next field of `Options` as this option, with that default."""
+        _declared.append(self)
+        return default
+
+
+_declared: list[Option] = []
+
+
+def parse_sizes(sizes: str | float | Mapping[str, str | float] | None) -> dict[str, int]:
+    """Bytes by input name. A lone size is for `input`."""
+    by_name = {"input": sizes} if isinstance(sizes, str | int | float) else sizes or {}
+    return {name: parse_bytes(size) for name, size in by_name.items()}
+
+
 class Options(msgspec.Struct, frozen=True):
     """Planning options in their stored form. `parse_options` reads them as users write them."""
 
-    objective: Objective = "latency"
-    clients: int = 1
-    compute_w: float | None = None
-    idle_w: float | None = None
-    deadline_s: float | None = None
-    memory_limit_bytes: int | None = None
-    pins: tuple[tuple[str, MachineName], ...] = ()
-    single_tensor: bool = False
-    private: tuple[str, ...] = ()
-    input_bytes: tuple[tuple[str, int], ...] = ()
-    precision: str = "fp32"
-    edge_link: Link | None = None
-    epoch_samples: int | None = None
-    batch_size: int | None = None
-    time_limit_s: float = 60.0
+    objective: Objective = Option(
+        "objective", "AIM", "latency (the default), energy or throughput."
+    ).field("latency")
+    clients: int = Option(
+        "clients", "N", "For throughput: devices that share the server.", flag_type=int
+    ).field(1)
+    compute_w: float | None = Option(
+        "compute_power",
+        "POWER",
+        "For energy: the device while it computes, such as 5W.",
+        parse_watts,
+    ).field()
+    idle_w: float | None = Option(
+        "idle_power", "POWER", "For energy: the device while it waits.", parse_watts
+    ).field()
+    deadline_s: float | None = Option(
+        "deadline", "TIME", "The longest latency allowed.", parse_seconds
+    ).field()
+    memory_limit_bytes: int | None = Option(
+        "memory_limit", "SIZE", "The device's memory for tensors, such as 512MB.", parse_bytes
+    ).field()
+    pins: tuple[tuple[str, MachineName], ...] = Option(
+        "pin",
+        "NAME=SIDE",
+        "Keep a node or module on the device, edge or server.",
+        lambda pins: tuple(dict(pins).items()),
+        list[str],
+    ).field(())
+    single_tensor: bool = Option(
+        "single_tensor", None, "Allow only cuts at which one tensor crosses.", flag_type=bool
+    ).field(False)
+    private: tuple[str, ...] = Option(
+        "private",
+        "NAME",
+        "Keep this input on the device. 'labels' gives the U shape.",
+        lambda names: (names,) if isinstance(names, str) else tuple(names),
+        list[str],
+    ).field(())
+    input_bytes: tuple[tuple[str, int], ...] = Option(
+        "input_size",
+        "[NAME=]SIZE",
+        "What a batch of an input really takes, such as 110kB as JPEG.",
+        lambda sizes: tuple(parse_sizes(sizes).items()),
+        list[str],
+    ).field(())
+    precision: str = Option("precision", "FORMAT", "Send tensors as {codecs}.").field("fp32")
+    edge_link: Link | None = Option(
+        "edge_link", "LINK", "The link from the edge to the server.", as_link
+    ).field()
+    epoch_samples: int | None = Option(
+        "samples", "N", "Also give the time for an epoch of N samples.", flag_type=int
+    ).field()
+    batch_size: int | None = Option(
+        "batch_size", "N", "For --samples: the batch of an imported profile.", flag_type=int
+    ).field()
+    time_limit_s: float = Option(
+        "time_limit", "TIME", "Stop a hard search, and give the gap. Default: 60s.", parse_seconds
+    ).field(60.0)
 
     def __post_init__(self) -> None:
         if self.objective not in ("latency", "energy", "throughput"):
@@ -54,55 +129,17 @@ class Options(msgspec.Struct, frozen=True):
                 )
 
 
-def parse_options(
-    *,
-    objective: Objective = "latency",
-    clients: int = 1,
-    compute_power: str | float | None = None,
-    idle_power: str | float | None = None,
-    deadline: str | float | None = None,
-    memory_limit: str | float | None = None,
-    pin: Mapping[str, MachineName] | None = None,
-    single_tensor: bool = False,
-    private: str | Iterable[str] = (),
-    input_size: str | float | Mapping[str, str | float] | None = None,
-    precision: str = "fp32",
-    edge_link: Link | str | None = None,
-    samples: int | None = None,
-    batch_size: int | None = None,
-    time_limit: str | float = 60.0,
-    **unknown: Any,
-) -> Options:
-    """The options that `plan`, `sweep`, `report` and `verify` share. docs/planning.md has each."""
-    for name in unknown:
-        known = parse_options.__kwdefaults__ or ()
-        raise PartitionerError(f"There is no option {name!r}.{suggest(name, known)}")
-    return Options(
-        objective=objective,
-        clients=clients,
-        compute_w=_parse_watts(compute_power),
-        idle_w=_parse_watts(idle_power),
-        deadline_s=None if deadline is None else parse_seconds(deadline),
-        memory_limit_bytes=None if memory_limit is None else parse_bytes(memory_limit),
-        pins=tuple((pin or {}).items()),
-        single_tensor=single_tensor,
-        private=(private,) if isinstance(private, str) else tuple(private),
-        input_bytes=tuple(parse_sizes(input_size).items()),
-        precision=precision,
-        edge_link=None if edge_link is None else as_link(edge_link),
-        epoch_samples=samples,
-        batch_size=batch_size,
-        time_limit_s=parse_seconds(time_limit),
-    )
+# How users give each field of `Options`, by the field's name.
+OPTIONS = dict(zip(Options.__struct_fields__, _declared, strict=True))
 
 
-def parse_sizes(sizes: str | float | Mapping[str, str | float] | None) -> dict[str, int]:
-    """Bytes by input name. A lone size is for `input`."""
-    by_name = {"input": sizes} if isinstance(sizes, str | int | float) else sizes or {}
-    return {name: parse_bytes(size) for name, size in by_name.items()}
-
-
-def _parse_watts(power: str | float | None) -> float | None:
-    if power is None:
-        return None
-    return parse_quantity(power, "power", {"w": 1.0, "mw": 1e-3}, "5W or 800mW")
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """The stored form of keyword arguments. One that is None keeps its default."""
+    fields = {option.keyword: field for field, option in OPTIONS.items()}
+    parsed = {}
+    for keyword, value in given.items():
+        if keyword not in fields:
+            raise PartitionerError(f"There is no option {keyword!r}.{suggest(keyword, fields)}")
+        if value is not None:
+            parsed[fields[keyword]] = OPTIONS[fields[keyword]].parse(value)
+    return Options(**parsed)

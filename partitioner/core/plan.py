@@ -1,7 +1,7 @@
 """A cut with its price, and the answers that are made of several."""
 
 from bisect import bisect_right
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -11,6 +11,16 @@ from partitioner.core.options import MachineName, Options
 from partitioner.core.profile import Mode
 from partitioner.core.tabular import Row, Tabular
 from partitioner.core.units import format_rate, format_seconds
+
+# That the raw input leaves the device, that the labels do, that a machine is scaled, or any other.
+NoteKind = Literal["raw_input", "labels", "scale", "caveat"]
+
+
+class Note(NamedTuple):
+    """A sentence for the reader of a plan. Code decides by its `kind`, and never reads its text."""
+
+    kind: NoteKind
+    text: str
 
 
 class Stage(msgspec.Struct, frozen=True):
@@ -48,10 +58,12 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     add up both hops. `step_s` is the time between steps in a full pipeline, and `epoch_s` is for
     steps that do not overlap. `sources` says where each machine's times come from. The objective
     is within the fraction `gap` of the best possible; `status` is `priced` where nothing is proven,
-    as for a cut that was named.
+    as for a cut that was named. `device_type` is what the device was measured on (`cpu`, `cuda` or
+    `mps`), or None for a scaled or imported profile. `note_kinds` has the kind of each of `notes`.
     """
 
     FORMAT: ClassVar[str] = "plan"
+    VERSION: ClassVar[int] = 2
 
     model: str
     mode: Mode
@@ -77,10 +89,12 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     device_nodes: tuple[str, ...]
     stages: tuple[Stage, ...]
     sources: dict[MachineName, str]
+    device_type: str | None
     link: Link
     options: Options
     violations: tuple[str, ...]
     notes: tuple[str, ...]
+    note_kinds: tuple[NoteKind, ...]
 
     def __repr__(self) -> str:
         total = format_seconds(self.total_s)
@@ -102,6 +116,11 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
         """What the objective minimizes: `total_s`, `energy_j` or `step_s`."""
         values = {"latency": self.total_s, "energy": self.energy_j, "throughput": self.step_s}
         return values[self.options.objective] or 0.0
+
+    def notes_without(self, *kinds: NoteKind) -> list[str]:
+        """The notes of all other kinds."""
+        notes = zip(self.note_kinds, self.notes, strict=True)
+        return [text for kind, text in notes if kind not in kinds]
 
     def rows(self) -> list[Row]:
         """One row, with the cut and its numbers."""
@@ -161,12 +180,12 @@ class RunnerUp(msgspec.Struct, frozen=True):
     tied: bool | None
 
 
-class TracePlan(msgspec.Struct, frozen=True):
-    """The best fixed cut along a trace, against planning again in every interval.
+class RateTracePlan(msgspec.Struct, frozen=True):
+    """The best fixed cut along a rate trace, against planning again in every interval.
 
-    The figures of `fixed` are means over the trace, and its link has the steady rates that give
-    them. `replanned` is the mean of the objective when the steps that begin in each interval have
-    a cut of their own, chosen with the rates ahead known.
+    The figures of `fixed` are means over the rate trace, and its link has the steady rates that
+    give them. `replanned` is the mean of the objective when the steps that begin in each interval
+    have a cut of their own, chosen with the rates ahead known.
     """
 
     fixed: Plan

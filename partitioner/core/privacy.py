@@ -1,4 +1,4 @@
-"""Which inputs a name means, and which nodes stay on the device to keep them private.
+"""How far a private input reaches, and so which nodes stay on the device.
 
 A tensor is private if it may still hold a private input. Only a node that mixes values ends that:
 a cast, a normalization or an embedding can be undone, whatever its parameters. With `x` private:
@@ -17,11 +17,12 @@ import math
 import re
 from collections import Counter
 
-from partitioner.core.errors import PartitionerError, suggest
+from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import LOSS, Graph, Node, Tensor, names_labels
-from partitioner.core.kinds import is_kind, kind_activates, kind_mixes, plain_kind
-
-EVERY_INPUT = "input"
+from partitioner.core.inputs import given_inputs as given_inputs
+from partitioner.core.inputs import inputs_covered, inputs_named, is_training, label_inputs
+from partitioner.core.kinds import is_kind, kind_activates, kind_mixes
+from partitioner.core.labels import INDEX_DTYPES, labels_like
 
 # Kinds of layers and operations, in lower case and without underscores.
 # These can also hand an operand on, as `addmm(x, a, w)` and `einsum("bc,c->bc", x, w)` do with x.
@@ -34,48 +35,6 @@ _CONCATENATING = re.compile(r"cat|concat(enate)?|hstack")
 _CONVOLUTION = re.compile(r"(?:Lazy|Parametrized)?[Cc]onv(?:Transpose|_transpose)?[123]d")
 # The gradients of two classes' scores are opposite, so they are one number, as one score's is.
 _BINARY_SCORES = 2
-
-# Losses whose labels are class probabilities. Binary cross-entropy also trains autoencoders.
-_CLASS_LOSSES = re.compile(r"(?<!binary)crossentropy|kldiv")
-# Tokens and classes have these. Bytes and 16-bit integers are pixels and sound, as floats are.
-_INDEX_DTYPES = ("int32", "int64")
-# As many targets as the corners of a quadrilateral have.
-_FEW_VALUES = 8
-_IMAGE_AXES = 4
-# Labels of a third of an image could be one of its colour planes.
-_COLOURS = 3
-_SMALLEST_THUMBNAIL_SIDE = 4
-
-
-def inputs_named(graph: Graph, name: str) -> list[int]:
-    """The input `name` or its parts. `input` means every input, if none is so named."""
-    inputs = {i: t for i, t in enumerate(graph.tensors) if t.producer is None}
-    named = [i for i, t in inputs.items() if f"{t.name}.".startswith(f"{name}.")]
-    if name == EVERY_INPUT:
-        every = given_inputs(graph)
-        named = [tensor for tensor in named if tensor in every] or every
-    if not named:
-        known = [t.name for t in inputs.values()]
-        raise PartitionerError(
-            f"No input is named {name!r}. The inputs are {', '.join(known)}.{suggest(name, known)}"
-        )
-    return named
-
-
-def given_inputs(graph: Graph) -> list[int]:
-    """The tensors that the caller gives the model: neither labels, nor what the model keeps."""
-    others = set(label_inputs(graph))
-    for state in graph.states:
-        if state.kind == "attribute":
-            others.update(state.reads)
-    return [i for i, t in enumerate(graph.tensors) if t.producer is None and i not in others]
-
-
-def label_inputs(graph: Graph) -> list[int]:
-    """The labels of a training step. In inference, an input named `labels` is like any other."""
-    if not _trains(graph):
-        return []
-    return [index for index, tensor in enumerate(graph.tensors) if tensor.is_label]
 
 
 def targets_among_inputs(graph: Graph) -> list[str]:
@@ -95,65 +54,6 @@ def targets_among_inputs(graph: Graph) -> list[str]:
     return [graph.tensors[tensor].name for tensor in given_inputs(graph) if tensor in read]
 
 
-def labels_like(graph: Graph, name: str) -> list[str]:
-    """The labels that may be the input `name`, as an autoencoder's or a language model's are.
-
-    Another size or dtype does not rule that out, so these are all but the clear summaries.
-    """
-    if names_labels(name):
-        return []
-    inputs = [graph.tensors[tensor] for tensor in _private_inputs(graph, name)]
-    loss = graph.nodes[graph.index[LOSS]].kind if LOSS in graph.index else ""
-    classifies = bool(_CLASS_LOSSES.search(plain_kind(loss)))
-    return [
-        labels.name
-        for labels in (graph.tensors[tensor] for tensor in label_inputs(graph))
-        if not all(_is_summary(labels, tensor, classifies=classifies) for tensor in inputs)
-    ]
-
-
-def _is_summary(labels: Tensor, source: Tensor, *, classifies: bool) -> bool:
-    """Whether each sample's labels are a class, a few targets or a score for each class."""
-    if labels.shape is None or source.shape is None:
-        return labels.size_bytes != source.size_bytes
-    # The batch is an input's first axis or, in a sequence, its second. Labels that start with
-    # neither may be flattened, and count as those of one sample.
-    is_batched = bool(labels.shape) and labels.shape[0] in source.shape[:2]
-    sample_count = max(labels.shape[0], 1) if is_batched else 1
-    sample_shape = labels.shape[1:] if is_batched else labels.shape
-    count = math.prod(sample_shape)
-    source_count = math.prod(source.shape) // sample_count
-    are_indices = labels.dtype in _INDEX_DTYPES
-    are_alike = are_indices == (source.dtype in _INDEX_DTYPES)
-
-    if count == 0 or source_count == 0:
-        return True
-    if count == 1:
-        return source_count > 1 or not are_alike
-    if count <= _FEW_VALUES and 2 * count <= source_count:
-        return True
-    is_vector = is_batched and count in sample_shape
-    if not is_vector or source_count in (1, count):
-        return False
-    if classifies and not are_indices:
-        return True
-    # A long vector beside a sequence of its own kind could be a stretch or a channel of it.
-    is_image = len(source.shape) >= _IMAGE_AXES
-    if is_image and not are_indices and _may_be_thumbnail(count, *source.shape[-2:]):
-        return False
-    return (is_image or not are_alike) and _COLOURS * count < source_count
-
-
-def _may_be_thumbnail(count: int, height: int, width: int) -> bool:
-    """Whether a grey or coloured picture, square or in these proportions, has `count` values."""
-    return any(
-        count == colours * rows * columns
-        for rows in range(_SMALLEST_THUMBNAIL_SIDE, height + 1)
-        for columns in (rows, round(rows * width / height))
-        for colours in (1, _COLOURS)
-    )
-
-
 def private_nodes(graph: Graph, name: str) -> list[int]:
     """The nodes that keep the input `name` on the device, and any labels that may be it."""
     if any(node.parameter_bytes is None for node in graph.nodes):
@@ -161,7 +61,7 @@ def private_nodes(graph: Graph, name: str) -> list[int]:
     kept = nodes_reached(graph, name)
     for labels in labels_like(graph, name):
         kept.update(private_nodes(graph, labels))
-    if names_labels(name) and _trains(graph):
+    if names_labels(name) and is_training(graph):
         kept.update(last_layers(graph))
     return sorted(kept)
 
@@ -216,7 +116,7 @@ def _makes_lookup(graph: Graph, index: int, private: set[int], lookups: set[int]
     # Under any other name, a lookup gives each index a row of several values.
     shape = made.shape or ()
     return any(
-        read.dtype in _INDEX_DTYPES and shape[:-1] == read.shape and math.prod(shape[-1:]) > 1
+        read.dtype in INDEX_DTYPES and shape[:-1] == read.shape and math.prod(shape[-1:]) > 1
         for read in (graph.tensors[tensor] for tensor in private.intersection(node.inputs))
     )
 
@@ -245,18 +145,12 @@ def _channels(convolution: Node, shape: tuple[int, ...]) -> int:
     return math.prod(shape[-axes - 1 : -axes])
 
 
-def _trains(graph: Graph) -> bool:
-    return LOSS in graph.index or any(tensor.needs_gradient for tensor in graph.tensors)
-
-
 def _private_inputs(graph: Graph, name: str) -> list[int]:
-    if name == EVERY_INPUT:
-        return given_inputs(graph)
     if names_labels(name) and not any(tensor.is_label for tensor in graph.inputs):
         # A table, or a loss that takes no labels, may have none; its last nodes stand in.
         targets = targets_among_inputs(graph)
         return [tensor for target in targets for tensor in inputs_named(graph, target)]
-    return inputs_named(graph, name)
+    return inputs_covered(graph, name)
 
 
 def _mixes(graph: Graph, index: int) -> bool:

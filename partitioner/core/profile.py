@@ -1,10 +1,10 @@
 """One model, measured on one machine."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import Document
@@ -68,14 +68,14 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def scaled(self, factor: float) -> "Timing":
         """Every time, multiplied by `factor`."""
-        return Timing(
-            *(
-                (value and tuple(factor * s for s in value))
-                if isinstance(value, tuple)
-                else value and factor * value
-                for value in msgspec.structs.astuple(self)
-            )  # type: ignore[arg-type]
-        )
+        return Timing(*(_times(factor, own) for own in astuple(self)))
+
+
+def _times(factor: float, value: Any) -> Any:
+    """A time, a tuple of times or None, multiplied by `factor`."""
+    if value and isinstance(value, tuple):
+        return tuple(factor * time_s for time_s in value)
+    return value and factor * value
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -92,9 +92,8 @@ class Machine(msgspec.Struct, frozen=True):
 
     def describe(self) -> str:
         """Such as `AMD EPYC, 2 threads`."""
-        return (
-            self.accelerator or f"{self.processor}, {self.threads} thread{'s' * (self.threads > 1)}"
-        )
+        unit = "threads" if self.threads > 1 else "thread"
+        return self.accelerator or f"{self.processor}, {self.threads} {unit}"
 
 
 class Method(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -167,12 +166,8 @@ class WireCost(msgspec.Struct, frozen=True):
     def scaled(self, factor: float) -> "WireCost":
         """Every time, multiplied by `factor`."""
         packing = {
-            codec: replace(
-                costs,
-                send_s=tuple(factor * s for s in costs.send_s),
-                receive_s=tuple(factor * s for s in costs.receive_s),
-            )
-            for codec, costs in self.packing.items()
+            codec: Packing(p.sizes_bytes, _times(factor, p.send_s), _times(factor, p.receive_s))
+            for codec, p in self.packing.items()
         }
         return WireCost(factor * self.call_s, packing)
 
@@ -243,6 +238,11 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     def total_s(self) -> float:
         """One step of the nodes that were measured."""
         return math.fsum(timing.total_s for timing in self.timings if timing)
+
+    @property
+    def real_machine(self) -> Machine | None:
+        """The machine that takes these very times. A scaled or imported profile has none."""
+        return self.machine if self.scale == 1 else None
 
     def describe(self) -> str:
         """Where the times come from, such as `measured on AMD EPYC, 2 threads, scaled ×20`."""

@@ -52,6 +52,11 @@ def parse_bytes(size: str | float) -> int:
     return round(parse_quantity(size, "size", _BYTES, "150kB, 512MB or 2GiB"))
 
 
+def parse_watts(power: str | float) -> float:
+    """Watts from a number of them, or from text such as `5W`."""
+    return parse_quantity(power, "power", {"w": 1.0, "mw": 1e-3}, "5W or 800mW")
+
+
 def parse_quantity(given: str | float, what: str, units: Mapping[str, float], like: str) -> float:
     """A finite, non-negative number. Text needs one of `units` (lower case), unless it is zero."""
     if isinstance(given, str):

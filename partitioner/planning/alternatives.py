@@ -30,7 +30,7 @@ def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
 
 
 def _alternative(problem: Problem, solution: Solution, link: Link) -> Plan:
-    """A cut that won a narrower search is not `optimal`. It does say if the time ran out."""
+    """The plan's status is `priced`, since better cuts were ruled out, or else `time limit`."""
     stopped = solution if solution.status == "time limit" else None
     return problem.price(solution.placement, link, stopped)
 
@@ -86,5 +86,5 @@ def pareto_front(problem: Problem, link: Link, resolution: float = 0.0) -> Plans
         front.append(plan)
         if plan.total_s <= fastest.value * (1 + 1e-9):
             return Plans(reversed(front))
-        step_s = max(resolution * (front[0].total_s - fastest.value), plan.total_s * 1e-9)
-        limit_s = max(plan.total_s - step_s, fastest.value * (1 + 1e-12))
+        spacing_s = max(resolution * (front[0].total_s - fastest.value), plan.total_s * 1e-9)
+        limit_s = max(plan.total_s - spacing_s, fastest.value * (1 + 1e-12))

@@ -1,40 +1,12 @@
-"""The planning questions, as users ask them. `**options` are those of `parse_options`."""
+"""Each planning question as one call. To ask several, a `Planner` is quicker."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from partitioner.core.errors import PartitionerError
-from partitioner.core.link import Link, Radio, RateTrace, as_link
-from partitioner.core.options import parse_options
-from partitioner.core.plan import Plan, Plans, RunnerUp, Sweep, TracePlan
+from partitioner.core.link import Link, Radio, RateTrace
+from partitioner.core.plan import Plan, Plans, RateTracePlan, RunnerUp, Sweep
 from partitioner.core.profile import Profile
-from partitioner.core.units import parse_rate
-from partitioner.planning import alternatives, switch_points
-from partitioner.planning.problem import Problem
-from partitioner.planning.rate_traces import RateTraceProblem
-
-
-def pose(
-    device: Profile, server: Profile, *, edge: Profile | None = None, **options: Any
-) -> Problem:
-    """The problem that these profiles and options make."""
-    return Problem.of(device, server, edge, parse_options(**options))
-
-
-def pose_trace(
-    device: Profile,
-    server: Profile,
-    uplink: RateTrace,
-    downlink: RateTrace | None = None,
-    *,
-    rtt: str | float = 0.0,
-    downlink_ratio: float = 1.0,
-    radio: Radio | None = None,
-    **options: Any,
-) -> RateTraceProblem:
-    """The problem that these profiles and options make along a trace."""
-    link = _shape_of_link(downlink_ratio, rtt, radio)
-    return RateTraceProblem(pose(device, server, **options), link, uplink, downlink)
+from partitioner.planning.planner import Planner
 
 
 def plan(
@@ -46,13 +18,12 @@ def plan(
     **options: Any,
 ) -> Plan:
     """The best cut or, with `at`, the price of the cut after that node."""
-    problem = pose(device, server, **options)
-    return problem.best(as_link(link)) if at is None else problem.at(at, as_link(link))
+    return Planner(device, server, **options).plan(link, at)
 
 
 def plan_all(device: Profile, server: Profile, link: Link | str, **options: Any) -> Plans:
     """The price of every cut point, from all on the server to all on the device."""
-    return pose(device, server, **options).cut_points(as_link(link))
+    return Planner(device, server, **options).plan_all(link)
 
 
 def sweep(
@@ -67,33 +38,29 @@ def sweep(
     **options: Any,
 ) -> Sweep:
     """The best cut at every uplink from `start` to `stop`, with the exact switch points."""
-    link = _shape_of_link(downlink_ratio, rtt, radio)
-    return switch_points.sweep(
-        pose(device, server, **options), link, parse_rate(start), parse_rate(stop)
-    )
+    planner = Planner(device, server, **options)
+    return planner.sweep(start, stop, rtt=rtt, downlink_ratio=downlink_ratio, radio=radio)
 
 
 def holding_range(
     device: Profile, server: Profile, link: Link | str, **options: Any
 ) -> tuple[float, float]:
     """The uplinks, in bit/s, between which the best cut at `link` stays the best."""
-    problem = pose(device, server, **options)
-    return switch_points.holding_range(problem, problem.best(as_link(link)))
+    return Planner(device, server, **options).holding_range(link)
 
 
 def runners_up(
     device: Profile, server: Profile, link: Link | str, count: int = 3, **options: Any
 ) -> list[RunnerUp]:
     """The next-best cuts, and whether each ties with the best within the measurement noise."""
-    problem = pose(device, server, **options)
-    return alternatives.runners_up(problem, problem.best(as_link(link)), count)
+    return Planner(device, server, **options).runners_up(link, count)
 
 
 def pareto_front(
     device: Profile, server: Profile, link: Link | str, *, resolution: float = 0.0, **options: Any
 ) -> Plans:
     """The cuts that no other beats in both latency and energy, fastest first."""
-    return alternatives.pareto_front(pose(device, server, **options), as_link(link), resolution)
+    return Planner(device, server, **options).pareto_front(link, resolution=resolution)
 
 
 def plan_trace(
@@ -106,22 +73,7 @@ def plan_trace(
     downlink_ratio: float = 1.0,
     radio: Radio | None = None,
     **options: Any,
-) -> TracePlan:
-    """The best fixed cut along a trace, and what planning again along it would gain."""
-    problem = pose_trace(
-        device,
-        server,
-        uplink,
-        downlink,
-        rtt=rtt,
-        downlink_ratio=downlink_ratio,
-        radio=radio,
-        **options,
-    )
-    return problem.best()
-
-
-def _shape_of_link(downlink_ratio: float, rtt: str | float, radio: Radio | None) -> Link:
-    if not 0 < downlink_ratio < float("inf"):
-        raise PartitionerError(f"The downlink ratio is {downlink_ratio}. Give a positive number.")
-    return Link(1.0, downlink_ratio, rtt, radio=radio)
+) -> RateTracePlan:
+    """The best fixed cut along a rate trace, and what planning again along it would gain."""
+    planner = Planner(device, server, **options)
+    return planner.plan_trace(uplink, downlink, rtt=rtt, downlink_ratio=downlink_ratio, radio=radio)

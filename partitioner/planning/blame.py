@@ -30,13 +30,14 @@ def why_infeasible(rules: Constraints, link: Link) -> str:
         if solution is None:
             continue
         mend = "without it there is a plan"
-        if flag == "--deadline":
+        if "deadline_s" in changes:
             mend = f"the nearest deadline that works is {_rounded_up(solution.value * 1e3)}ms"
-        elif flag == "--memory-limit":
+        elif "memory_limit_bytes" in changes:
             fails = options.memory_limit_bytes or 0
             works = changed.device_use(solution.placement).max()
             while works - fails > max(1, works * 1e-4):
-                changed, solution = attempt(memory_limit_bytes=(middle := int(fails + works) // 2))
+                middle = int(fails + works) // 2
+                changed, solution = attempt(memory_limit_bytes=middle)
                 if solution:
                     works = changed.device_use(solution.placement).max()
                 else:
@@ -64,8 +65,9 @@ def _removals(options: Options) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "--memory-limit", {"memory_limit_bytes": None}
     if options.single_tensor:
         yield "--single-tensor", {"single_tensor": False}
-    for pin in options.pins:
-        yield f"--pin {pin[0]}={pin[1]}", {"pins": tuple(p for p in options.pins if p != pin)}
+    for name, machine in options.pins:
+        others = tuple(pin for pin in options.pins if pin != (name, machine))
+        yield f"--pin {name}={machine}", {"pins": others}
     for name in options.private:
         yield f"--private {name}", {"private": tuple(n for n in options.private if n != name)}
 

@@ -5,8 +5,8 @@ A transfer goes on through each change. With 8 Mbit to send from second 1 of
     second   0   1   2   3
     Mbit/s   4   4   0   8
 
-it sends 4 Mbit in the first second, waits for one, and ends half a second later. A trace that runs
-out starts again.
+it sends 4 Mbit in the first second, waits for one, and ends half a second later. A rate trace that
+runs out starts again.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.link import RateTrace
 from partitioner.planning.cost import Floats
 
-# A longer run of steps takes its pace from this many, rounded up to whole laps of the trace.
+# A longer run of steps takes its pace from this many, rounded up to whole laps of the rates.
 _ENOUGH_STEPS = 500
 _STEPS_AT_ONCE = 256
 
@@ -32,7 +32,7 @@ class Exchange(NamedTuple):
 
 
 class Transfers(NamedTuple):
-    """An exchange that starts at each of `starts_s`, which stand for `shares` of the trace."""
+    """An exchange that starts at each of `starts_s`, for `shares` of the rate trace's time."""
 
     starts_s: Floats
     shares: Floats
@@ -41,14 +41,14 @@ class Transfers(NamedTuple):
 
 
 class Direction:
-    """The first `duration_s` of one direction's trace, with its rates multiplied by `factor`."""
+    """The first `duration_s` of one direction's rate trace, multiplied by `factor`."""
 
-    def __init__(self, trace: RateTrace, duration_s: float, factor: float = 1.0) -> None:
-        starts_s = np.append(0.0, np.cumsum(trace.durations_s)[:-1])
+    def __init__(self, rate_trace: RateTrace, duration_s: float, factor: float = 1.0) -> None:
+        starts_s = np.append(0.0, np.cumsum(rate_trace.durations_s)[:-1])
         within = starts_s < duration_s
         self.duration_s = duration_s
         self.edges_s = np.append(starts_s[within], duration_s)
-        self.rates_bps = factor * np.array(trace.rates_bps)[within]
+        self.rates_bps = factor * np.array(rate_trace.rates_bps)[within]
         self._sent_bits = np.append(0.0, np.cumsum(self.rates_bps * np.diff(self.edges_s)))
         self.mean_bps = float(self._sent_bits[-1] / duration_s)
         if not self.mean_bps:
@@ -76,10 +76,10 @@ class Direction:
 
 
 class ChangingLink:
-    """Both directions, for as long as both last. `ratio` gives a downlink that has no trace."""
+    """Both directions, for as long as both last. `ratio` gives the downlink if that is None."""
 
     def __init__(self, uplink: RateTrace, downlink: RateTrace | None, ratio: float) -> None:
-        self.duration_s = min(sum(trace.durations_s) for trace in (uplink, downlink or uplink))
+        self.duration_s = min(sum(way.durations_s) for way in (uplink, downlink or uplink))
         self.up = Direction(uplink, self.duration_s)
         if downlink:
             self.down = Direction(downlink, self.duration_s)
@@ -89,7 +89,7 @@ class ChangingLink:
         self.edges_s = np.union1d(self.up.edges_s, self.down.edges_s)
 
     def transfers(self, exchange: Exchange) -> Transfers:
-        """The exchange at enough starts to give its exact mean over the trace.
+        """The exchange at enough starts to give its exact mean over the rate trace.
 
         Its times are linear in its start, except where a transfer begins or ends just as its rate
         changes. So the middle of each span between such starts has that span's mean.
@@ -105,7 +105,7 @@ class ChangingLink:
         return Transfers(starts_s, shares, *self._transfer_s(exchange, starts_s))
 
     def in_a_row_s(self, exchange: Exchange, count: int) -> float:
-        """How long `count` steps take, one after another from the start of the trace."""
+        """How long `count` steps take, one after another from the start of the rate trace."""
         now_s = 0.0
         done = 0
         while done < min(count, _ENOUGH_STEPS):
@@ -118,7 +118,7 @@ class ChangingLink:
 
     def _equal_steps_s(self, exchange: Exchange, from_s: float, to_s: float) -> Floats:
         """The step that starts at `from_s`, and those after it that take just as long."""
-        (first_s,) = self._step_s(exchange, np.array([from_s]))
+        first_s = self._step_s(exchange, np.array([from_s])).item()
         starts_s = from_s + first_s * np.arange(_STEPS_AT_ONCE)
         steps_s = self._step_s(exchange, starts_s[starts_s < to_s])
         is_equal = np.abs(steps_s - first_s) <= 1e-6 * first_s

@@ -4,18 +4,15 @@ from functools import cached_property
 
 import numpy as np
 
+from partitioner.core.cuts import Flags, Pairs
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
+from partitioner.core.inputs import given_inputs, label_inputs
+from partitioner.core.labels import labels_like
 from partitioner.core.link import Link
-from partitioner.core.privacy import (
-    given_inputs,
-    label_inputs,
-    labels_like,
-    last_layers,
-    private_nodes,
-)
+from partitioner.core.privacy import last_layers, private_nodes
 from partitioner.core.units import format_bytes, format_seconds
-from partitioner.planning.cost import CostModel, Flags, Floats, Indices, Placement
+from partitioner.planning.cost import CostModel, Floats, Placement
 from partitioner.planning.memory import MemoryModel, estimate
 from partitioner.planning.privacy_notes import privacy_notes
 
@@ -68,18 +65,6 @@ class Constraints:
         self.rules[rule][position, nodes] = True
 
     @cached_property
-    def precedence(self) -> Indices:
-        """Two rows: the earlier and the later node of every ordering."""
-        pairs = [(p, node) for node, earlier in enumerate(self.graph.predecessors) for p in earlier]
-        return np.array(pairs, dtype=np.intp).reshape(-1, 2).T
-
-    @cached_property
-    def tied(self) -> Indices:
-        """Three rows: two nodes on one machine, and whether they share a stage too."""
-        pairs = [(t.nodes[0], n, t.same_stage) for t in self.graph.ties for n in t.nodes[1:]]
-        return np.array(pairs, dtype=np.intp).reshape(-1, 3).T
-
-    @cached_property
     def memory(self) -> MemoryModel | None:
         """The device's memory: as measured there or else elsewhere, or estimated from sizes."""
         cost = self.cost
@@ -89,7 +74,11 @@ class Constraints:
             return None
         record = measured[0] if measured else estimate(graph, training=cost.training)
         return MemoryModel(
-            graph, record, training=cost.training, results=cost.results, returns=cost.returns
+            graph,
+            record,
+            training=cost.training,
+            results=cost.results,
+            is_u_shaped=cost.topology.is_u_shaped,
         )
 
     def device_use(self, placement: Placement) -> Floats:
@@ -100,7 +89,7 @@ class Constraints:
     def _no_earlier_than(self, start: Flags) -> Flags:
         """The nodes that can run no earlier than some node of `start`."""
         reached = start.copy()
-        (earlier, later) = self.stage_order
+        earlier, later = self.stage_order
         pending = later[start[earlier] & ~start[later]].tolist()
         while pending:
             if not reached[node := pending.pop()]:
@@ -109,15 +98,15 @@ class Constraints:
         return reached
 
     @cached_property
-    def stage_order(self) -> Indices:
-        """`precedence`, and both orders of each pair that shares a stage."""
-        staged = self.tied[:2, self.tied[2] == 1]
-        return np.hstack([self.precedence, staged, staged[::-1]])
+    def stage_order(self) -> Pairs:
+        """The graph's order, and both orders of each pair that shares a stage."""
+        cuts = self.cost.cuts
+        return Pairs(*np.hstack([cuts.order, cuts.same_stage, cuts.same_stage[::-1]]))
 
     @cached_property
     def _following(self) -> list[list[int]]:
         following: list[list[int]] = [[] for _ in self.graph.nodes]
-        for earlier, later in self.stage_order.T.tolist():
+        for earlier, later in np.transpose(self.stage_order).tolist():
             following[earlier].append(later)
         return following
 
@@ -128,17 +117,14 @@ class Constraints:
 
     def stages(self, placement: Placement) -> Placement:
         """Each node's stage: its position, but one past the server for the end of a U."""
-        if not self.cost.returns:
+        if not self.cost.topology.is_u_shaped:
             return placement
         back = self._no_earlier_than(placement > 0) & (placement == 0)
         return np.where(back, self.cost.hops + 1, placement).astype(np.int8)
 
     def is_cut(self, placement: Placement) -> bool:
         """Whether no node runs before its predecessors, or apart from a node tied to it."""
-        stage = self.stages(placement)
-        (earlier, later) = self.precedence
-        together = placement[self.tied[0]] == placement[self.tied[1]]
-        return bool((stage[earlier] <= stage[later]).all() and together.all())
+        return self.cost.cuts.fault(self.stages(placement), placement) is None
 
     @cached_property
     def privacy_notes(self) -> list[str]:

@@ -5,17 +5,21 @@ h and h+1. A placement adds up to a vector of *quantities* that do not depend on
 of work, bytes and round trips. Every objective and limit is a weighting of those.
 """
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from partitioner.core.cuts import Cuts, Flags, Indices
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
+from partitioner.core.inputs import inputs_named
+from partitioner.core.labels import labels_like
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
-from partitioner.core.privacy import inputs_named, labels_like
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
 from partitioner.planning.match import match
@@ -23,21 +27,30 @@ from partitioner.wire.codecs.exactness import exact_tensors
 from partitioner.wire.codecs.table import PLAIN, codec_named
 
 Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-Flags = NDArray[np.bool_]
 Placement = NDArray[np.int8]
 
 UP = 0
 DOWN = 1
 
 
+class Topology(NamedTuple):
+    """The machine of each stage, in the order that the stages run."""
+
+    stages: tuple[MachineName, ...]
+
+    @property
+    def is_u_shaped(self) -> bool:
+        """Whether the last stage is on the device again."""
+        return self.stages[-1] == "device"
+
+
 class CostModel:
     """What each node and each crossing adds to the quantities.
 
     `compute`, `packing` (by position), `sent`, `tensor_count` (by hop and direction) and `trips`
-    (by hop) are indices into the vector of quantities. `returns` is true for the U shape, whose
-    last stage is on the device again. `results` are the tensors that the device needs after a call.
-    `notes` say what was estimated, or taken from a table in place of a measured figure.
+    (by hop) are indices into the vector of quantities. `results` are the tensors that the device
+    needs after a call. `notes` say what was estimated, or taken from a table in place of a measured
+    figure.
     """
 
     def __init__(self, profiles: Mapping[MachineName, Profile], options: Options) -> None:
@@ -51,20 +64,24 @@ class CostModel:
         self.notes = list(matched.notes)
         self._input_bytes = self._sent_input_bytes(matched.input_bytes)
         self.training = profiles["device"].mode == "training"
-        self.returns = self.training and any(
-            names_labels(name) or labels_like(self.graph, name) for name in options.private
-        )
+        self.topology = Topology(tuple(profiles))
+        if self.training and any(
+            names_labels(n) or labels_like(self.graph, n) for n in options.private
+        ):
+            self.topology = Topology((*profiles, "device"))
         self.results = set(self.graph.written_back)
         if not self.training:
             self.results.update(self.graph.outputs)
+        self.cuts = Cuts(self.graph, self.results)
         self.node_count = len(self.graph.nodes)
         self.hops = len(profiles) - 1
 
-        layout = np.arange(2 + 7 * self.hops)
-        self.compute, self.packing = layout[: 2 * len(profiles)].reshape(2, -1)
-        self.sent, self.tensor_count = layout[2 * len(profiles) : -self.hops].reshape(2, -1, 2)
-        self.trips = layout[-self.hops :]
-        self.quantity_count = len(layout)
+        self.quantity_count = 0
+        self.compute = self._add_quantities(len(profiles))
+        self.packing = self._add_quantities(len(profiles))
+        self.sent = self._add_quantities(self.hops, 2)
+        self.tensor_count = self._add_quantities(self.hops, 2)
+        self.trips = self._add_quantities(self.hops)
 
         self.measured = np.array([[t is not None for t in side] for side in self.timings])
         self.node_s = np.array(
@@ -73,9 +90,14 @@ class CostModel:
                 for position, side in enumerate(self.timings)
             ]
         )
-        self._index_reads()
         self._price_crossings()
         self._price_hops()
+
+    def _add_quantities(self, *shape: int) -> Indices:
+        """Make room in the vector for an array of quantities, and give the index of each."""
+        indices = self.quantity_count + np.arange(math.prod(shape))
+        self.quantity_count += len(indices)
+        return indices.reshape(shape)
 
     def _sent_input_bytes(self, from_tables: Mapping[int, int]) -> dict[int, int]:
         """The inputs that travel in another size than the graph's. An option overrides a table."""
@@ -97,56 +119,39 @@ class CostModel:
                 )
         return sizes
 
-    def _index_reads(self) -> None:
-        """List every read of a tensor.
-
-        The index `node_count` is the user, who stays on the device, makes the inputs and reads the
-        results.
-        """
-        graph = self.graph
-        user = self.node_count
-        self.readers = list(graph.consumers)
-        for result in self.results:
-            self.readers[result] = [*self.readers[result], user]
-        self.producer = np.array(
-            [user if t.producer is None else t.producer for t in graph.tensors], dtype=np.intp
-        )
-        self.read_tensor = np.repeat(np.arange(len(self.readers)), list(map(len, self.readers)))
-        self.read_from = self.producer[self.read_tensor]
-        self.read_by = np.array([node for nodes in self.readers for node in nodes], dtype=np.intp)
-
     def _price_crossings(self) -> None:
         """Fill `crossing_cost[hop, direction, tensor]`, a vector of quantities."""
         tensors = self.graph.tensors
         stored = np.array([tensor.size_bytes for tensor in tensors], dtype=float)
-        narrowed = stored
+        encoded = stored
         if self.codec is not PLAIN:
-            narrowed = np.array(list(map(self.codec.sent_bytes, tensors)), dtype=float)
+            encoded = np.array(list(map(self.codec.sent_bytes, tensors)), dtype=float)
             exact = list(exact_tensors(self.graph))
-            narrowed[exact] = stored[exact]
+            encoded[exact] = stored[exact]
         # By direction. Outside the U shape only results come down, and no gradient answers them.
         has_gradient = np.zeros((2, len(tensors)), dtype=bool)
         has_gradient[UP] = [self.training and tensor.needs_gradient for tensor in tensors]
-        if self.returns:
+        if self.topology.is_u_shaped:
             has_gradient[DOWN] = has_gradient[UP]
-        self.gradient_bytes = np.where(has_gradient, narrowed, 0.0)
-        self.wire_bytes = narrowed.copy()
-        converted = narrowed < stored
+        self.gradient_bytes = np.where(has_gradient, encoded, 0.0)
+        self.wire_bytes = encoded.copy()
+        converted = encoded < stored
         for tensor, size_bytes in self._input_bytes.items():
-            stored[tensor] = self.wire_bytes[tensor] = size_bytes
+            stored[tensor] = size_bytes
+            self.wire_bytes[tensor] = size_bytes
             converted[tensor] = False
 
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
         for position, profile in enumerate(self.profiles.values()):
             if profile.wire:
                 plain = profile.wire.packing[PLAIN.name]
-                if (narrow := profile.wire.packing.get(self.codec.name)) is None:
+                if (coded := profile.wire.packing.get(self.codec.name)) is None:
                     raise PartitionerError(
                         f"The {self.machines[position]}'s profile does not say what packing "
                         f"{self.codec.name} takes. Profile it again with this release."
                     )
                 send_s[position], receive_s[position] = np.where(
-                    converted, _packing_s(narrow, stored), _packing_s(plain, stored)
+                    converted, _packing_s(coded, stored), _packing_s(plain, stored)
                 )
 
         self.crossing_cost = np.zeros((self.hops, 2, len(tensors), self.quantity_count))
@@ -160,17 +165,23 @@ class CostModel:
                 answered = has_gradient[way]
                 cost[self.packing[receiver], answered] += send_s[receiver, answered]
                 cost[self.packing[sender], answered] += receive_s[sender, answered]
-                if way == UP or self.returns:
+                if way == UP or self.topology.is_u_shaped:
                     cost[self.tensor_count[hop, way]] = [not t.is_label for t in tensors]
 
     def _price_hops(self) -> None:
         """Fill `hop_cost[hop]`, which is paid if any node lies beyond the hop."""
         call_s = np.array([p.wire.call_s if p.wire else 0.0 for p in self.profiles.values()])
-        calls = 2 if self.returns else 1
+        calls = 2 if self.topology.is_u_shaped else 1
         self.hop_cost = np.zeros((self.hops, self.quantity_count))
         for hop in range(self.hops):
             self.hop_cost[hop, self.trips[hop]] = calls
             self.hop_cost[hop, self.packing[hop : hop + 2]] = calls * call_s[hop : hop + 2]
+
+    @cached_property
+    def may_come_down(self) -> Flags:
+        """For each read, whether its tensor can pass towards the device: in a U, or as a result."""
+        is_result: Flags = self.cuts.reads.reader == self.cuts.user
+        return is_result | self.topology.is_u_shaped
 
     def uniform(self, position: int) -> Placement:
         """Every node at `position`."""
@@ -178,13 +189,11 @@ class CostModel:
 
     def crossings(self, placement: Placement) -> Flags:
         """Whether each tensor passes each hop, as `[hop, direction, tensor]`."""
-        positions = np.append(placement, 0)
-        source = positions[self.read_from]
-        target = positions[self.read_by]
-        passes = np.zeros(self.crossing_cost.shape[:3], dtype=bool)
+        positions = np.append(placement, 0)  # The user is on the device.
+        passes = np.empty(self.crossing_cost.shape[:3], dtype=bool)
         for hop in range(self.hops):
-            passes[hop, UP, self.read_tensor[(source <= hop) & (target > hop)]] = True
-            passes[hop, DOWN, self.read_tensor[(source > hop) & (target <= hop)]] = True
+            passes[hop, UP] = self.cuts.crossing(positions <= hop)
+            passes[hop, DOWN] = self.cuts.crossing(positions > hop)
         return passes
 
     def quantities(self, placement: Placement) -> Floats:

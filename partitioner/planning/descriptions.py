@@ -1,12 +1,14 @@
 """Putting a placement into words: its name, what crosses, and what the reader must know."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from partitioner.core.plan import Crossing, Stage
+from partitioner.core.cuts import Flags
+from partitioner.core.plan import Crossing, Note, NoteKind, Stage
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import UP, Flags, Floats, Placement
+from partitioner.planning.cost import UP, Floats, Placement
 
 _NAMES_IN_A_CUT = 3
 
@@ -22,6 +24,7 @@ class Description(NamedTuple):
     device_memory_bytes: int | None
     violations: tuple[str, ...]
     notes: tuple[str, ...]
+    note_kinds: tuple[NoteKind, ...]
 
 
 def describe(rules: Constraints, placement: Placement) -> Description:
@@ -29,10 +32,9 @@ def describe(rules: Constraints, placement: Placement) -> Description:
     cost = rules.cost
     graph = rules.graph
     stage_of = rules.stages(placement)
-    machines = cost.machines + cost.machines[:1] * cost.returns
     stages = tuple(
         Stage(machine, tuple(rules.names[stage_of == stage].tolist()))
-        for stage, machine in enumerate(machines)
+        for stage, machine in enumerate(cost.topology.stages)
     )
     passes = cost.crossings(placement)
     crossing = tuple(
@@ -45,6 +47,7 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         )
         for way, hop, tensor in np.argwhere(passes.swapaxes(0, 1)).tolist()
     )
+    notes = list(_notes(rules, passes[0, UP]))
     return Description(
         _name(rules, stages, stage_of),
         cost.quantities(placement),
@@ -53,7 +56,8 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         crossing,
         int(rules.device_use(placement).max()) if rules.memory else None,
         tuple(rules.broken(placement)),
-        tuple(_notes(rules, passes[0, UP])),
+        tuple(note.text for note in notes),
+        tuple(note.kind for note in notes),
     )
 
 
@@ -72,7 +76,7 @@ def _ends(rules: Constraints, head: Flags) -> str:
     count = int(head.sum())
     if head[:count].all():
         return str(rules.names[count - 1])
-    earlier, later = rules.precedence
+    earlier, later = rules.cost.cuts.order
     ends = head.copy()
     ends[earlier[head[later]]] = False
     names = rules.names[ends].tolist()
@@ -82,32 +86,35 @@ def _ends(rules: Constraints, head: Flags) -> str:
     return " + ".join(names[:_NAMES_IN_A_CUT]) + (f" + {more} more" if more > 0 else "")
 
 
-def _notes(rules: Constraints, leaving: Flags) -> list[str]:
+def _notes(rules: Constraints, leaving: Flags) -> Iterator[Note]:
+    if raw := [rules.graph.tensors[t].name for t in rules.given_inputs if leaving[t]]:
+        yield Note("raw_input", f"The raw input ({', '.join(raw)}) leaves the device.")
+    if leaving[rules.label_inputs].any():
+        yield Note("labels", "The labels leave the device.")
+    for machine, profile in rules.cost.profiles.items():
+        if (scale := profile.scale) != 1:
+            yield Note(
+                "scale", f"The {machine} is scaled ×{scale:g}: a what-if, not a measurement."
+            )
+    yield from (Note("caveat", text) for text in _caveats(rules))
+
+
+def _caveats(rules: Constraints) -> Iterator[str]:
     cost = rules.cost
     options = rules.options
-    notes = []
-    if raw := [rules.graph.tensors[t].name for t in rules.given_inputs if leaving[t]]:
-        notes.append(f"The raw input ({', '.join(raw)}) leaves the device.")
-    if leaving[rules.label_inputs].any():
-        notes.append("The labels leave the device.")
     for machine, profile in cost.profiles.items():
-        if profile.scale != 1:
-            notes.append(
-                f"The {machine} is scaled ×{profile.scale:g}: a what-if, not a measurement."
-            )
-    for machine, profile in cost.profiles.items():
-        notes += [f"The {machine}'s profile says: {note}" for note in profile.notes]
+        yield from (f"The {machine}'s profile says: {note}" for note in profile.notes)
         if (quality := profile.quality) and quality.is_noisy:
-            notes.append(
+            yield (
                 f"The {machine}'s profile is noisy: its spread is {quality.spread:.0%}, and its "
                 f"nodes add up to {quality.sum_error:+.0%} against a plain step."
             )
-    notes += cost.notes
-    notes += rules.privacy_notes
+    yield from cost.notes
+    yield from rules.privacy_notes
     if cost.codec.changes_values:
-        notes.append(f"Sending {options.precision} changes the model's outputs.")
+        yield f"Sending {options.precision} changes the model's outputs."
     if options.compute_w is not None:
-        notes.append("Energy is modelled from the powers given, not measured.")
+        yield "Energy is modelled from the powers given, not measured."
     if options.memory_limit_bytes is not None and not any(p.memory for p in cost.profiles.values()):
-        notes.append("Memory is estimated from the table's sizes, without optimizer state.")
-    return notes + list(rules.graph.notes)
+        yield "Memory is estimated from the table's sizes, without optimizer state."
+    yield from rules.graph.notes

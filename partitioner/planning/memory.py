@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from partitioner.core.cuts import Flags, Indices
 from partitioner.core.graph import Graph
-from partitioner.core.memory import Block, Memory, moments
-from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices
+from partitioner.core.memory import Block, BlockKind, Memory, moments
+from partitioner.planning.cost import DOWN, UP, Floats
 
 # The nodes that a head has gained, and the tensors that then cross.
 HeadGrowth = tuple[Sequence[int], Sequence[int]]
@@ -23,7 +24,7 @@ class MemoryModel:
     - what crosses to or from it, which it holds to the end of the step, and
     - on the device, the inputs.
 
-    `results` and `returns` are the cost model's.
+    `results` come back to the device. Only in the U shape does a gradient answer what comes back.
     """
 
     def __init__(
@@ -33,17 +34,15 @@ class MemoryModel:
         *,
         training: bool,
         results: Collection[int] = (),
-        returns: bool = False,
+        is_u_shaped: bool = False,
     ) -> None:
         self.graph = graph
         node_count = len(graph.nodes)
         self.moment_count = len(memory.working_bytes)
         self.holders = [block.nodes for block in memory.blocks]
-        self.block_bytes, self._first, self._last = (
-            np.array([(b.size_bytes, b.first, b.last) for b in memory.blocks], np.intp)
-            .reshape(-1, 3)
-            .T
-        )
+        self.block_bytes = np.array([block.size_bytes for block in memory.blocks], np.intp)
+        self._first = np.array([block.first for block in memory.blocks], np.intp)
+        self._last = np.array([block.last for block in memory.blocks], np.intp)
         self._holder_block = np.repeat(np.arange(len(self.holders)), list(map(len, self.holders)))
         self._holder_node = np.array([n for nodes in self.holders for n in nodes], dtype=np.intp)
         self.working_bytes = np.array(memory.working_bytes, dtype=float)
@@ -51,7 +50,9 @@ class MemoryModel:
         self.running = np.concatenate([order, order[::-1], order])[: self.moment_count]
 
         sizes = np.array([tensor.size_bytes for tensor in graph.tensors], dtype=np.int64)
-        self._input_sizes = sizes * [tensor.producer is None for tensor in graph.tensors]
+        self._input_sizes = np.where(
+            [tensor.producer is None for tensor in graph.tensors], sizes, 0
+        )
         self.input_bytes = int(self._input_sizes.sum())
         # How much of what crosses is held, and from which moment on, as [direction, part, tensor].
         backward = [moments(tensor.producer or 0, node_count)[1] for tensor in graph.tensors]
@@ -64,7 +65,7 @@ class MemoryModel:
         self._kept_from[DOWN, _VALUE, list(results)] = np.minimum(
             kept_from[_VALUE, list(results)], node_count - 1
         )
-        if not returns:
+        if not is_u_shaped:
             self._kept_bytes[DOWN, _GRADIENT] = 0
 
     def use(self, nodes: Flags, crossing: Flags | None = None) -> Floats:
@@ -94,8 +95,10 @@ class MemoryModel:
         # A head gains a block with its first holder, and a tail loses it with its last.
         waiting = [len(nodes) if of_tail else 1 for nodes in self.holders]
         changes = np.zeros(self.moment_count + 1, dtype=np.int64)
-        self._hold(changes, np.arange(len(self.holders) * of_tail), 1)
-        working = self.working_bytes * of_tail
+        working = np.zeros(self.moment_count)
+        if of_tail:
+            self._hold(changes, np.arange(len(self.holders)), 1)
+            working += self.working_bytes
         head: set[int] = set()
         for added, crossed in cuts:
             head.update(added)
@@ -105,7 +108,8 @@ class MemoryModel:
                 working[own] += sign * self.working_bytes[own]
                 for block in blocks_of[node]:
                     waiting[block] -= 1
-                    moved += [block] * (waiting[block] == 0)
+                    if waiting[block] == 0:
+                        moved.append(block)
             self._hold(changes, np.array(moved, np.intp), sign)
             sent = np.array(crossed, np.intp)
             with_sent = changes.copy()
@@ -142,6 +146,7 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
     blocks = []
     working = [0] * (end + 1)
     released = [end] * len(graph.tensors)
+    kind: BlockKind = "saved" if training else "live"
     outlasting = set(graph.written_back)
 
     def allocate(block: Block) -> None:
@@ -160,8 +165,7 @@ def estimate(graph: Graph, *, training: bool) -> Memory:
             holders = (index, *readers)
             if tensor not in outlasting:
                 released[tensor] = backward if training else max(readers, default=end)
-            kind = "saved" if training else "live"
-            allocate(Block(kind, size_bytes, index + 1, released[tensor], holders))  # type: ignore[arg-type]
+            allocate(Block(kind, size_bytes, index + 1, released[tensor], holders))
             if training and readers:
                 made = moments(readers[-1], count)[1]
                 allocate(Block("live", size_bytes, made + 1, backward, holders))

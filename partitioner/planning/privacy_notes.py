@@ -4,14 +4,9 @@ from collections.abc import Sequence
 
 from partitioner.core.errors import some_of
 from partitioner.core.graph import Graph, names_labels
-from partitioner.core.privacy import (
-    EVERY_INPUT,
-    given_inputs,
-    labels_like,
-    nodes_reached,
-    private_nodes,
-    targets_among_inputs,
-)
+from partitioner.core.inputs import EVERY_INPUT, given_inputs
+from partitioner.core.labels import labels_like
+from partitioner.core.privacy import nodes_reached, private_nodes, targets_among_inputs
 
 
 def privacy_notes(graph: Graph, private: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from partitioner.core.plan import Baselines, Plan, Plans
 from partitioner.core.profile import Profile
 from partitioner.planning.blame import why_infeasible
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import DOWN, UP, CostModel, Floats, Placement
+from partitioner.planning.cost import CostModel, Floats, Placement
 from partitioner.planning.descriptions import Description, describe
 from partitioner.planning.epochs import steps_per_epoch
 from partitioner.planning.solvers.question import Solution
@@ -24,11 +24,18 @@ from partitioner.planning.solvers.search import Search
 
 # Each plan lists every node, so a list of them grows with the square of the graph.
 MAX_CUT_POINTS = 5000
-_ENDS: tuple[MachineName, ...] = ("device", "server")
+
+
+class Unsplit(NamedTuple):
+    """The whole model on one machine, and the rules that this breaks whatever the link."""
+
+    placement: Placement
+    quantities: Floats
+    broken: list[str]
 
 
 class Problem:
-    """Turns placements into plans. `Problem.of` remembers the last few problems."""
+    """Turns placements into plans, and keeps whatever does not depend on the link."""
 
     def __init__(
         self, device: Profile, server: Profile, edge: Profile | None, options: Options
@@ -37,30 +44,26 @@ class Problem:
             raise PartitionerError(
                 "Three tiers need both an edge profile and its link to the server."
             )
-        tiers: dict[MachineName, Profile | None] = {
-            "device": device,
-            "edge": edge,
-            "server": server,
-        }
         self.device = device
         self.server = server
         self.edge = edge
         self.options = options
-        self.cost = CostModel({m: p for m, p in tiers.items() if m != "edge" or p}, options)  # type: ignore[misc]
+        between: dict[MachineName, Profile] = {"edge": edge} if edge else {}
+        self.cost = CostModel({"device": device, **between, "server": server}, options)
         self.rules = Constraints(self.cost)
         self.search = Search(self.rules)
         self._sources = {machine: p.describe() for machine, p in self.cost.profiles.items()}
+        self._device_type = device.real_machine.device if device.real_machine else None
+        self._variants = {options: self}
         self._describe = lru_cache(maxsize=256)(self._describe_uncached)
         self.steps_per_epoch = steps_per_epoch(self.cost.profiles.values(), options)
 
-    @staticmethod
-    def of(device: Profile, server: Profile, edge: Profile | None, options: Options) -> "Problem":
-        """The problem for these very profile objects."""
-        return _remembered(_Same(device), _Same(server), _Same(edge), options)
-
     def varied(self, **changes: Any) -> "Problem":
         """The same profiles, with some fields of `Options` changed."""
-        return Problem.of(self.device, self.server, self.edge, replace(self.options, **changes))
+        options = replace(self.options, **changes)
+        if options not in self._variants:
+            self._variants[options] = Problem(self.device, self.server, self.edge, options)
+        return self._variants[options]
 
     def solve(self, link: Link) -> Solution:
         """The best placement. If there is none, the error says what is to blame."""
@@ -82,15 +85,14 @@ class Problem:
         """The plan that cuts after each of `names`: one, or one for each boundary of stages."""
         cost = self.cost
         names = [names] if isinstance(names, str) else list(names)
-        if not 1 <= len(names) <= cost.hops + cost.returns:
-            raise PartitionerError(f"Name at most {cost.hops + cost.returns} cut(s), in order.")
+        most = len(cost.topology.stages) - 1
+        if not 1 <= len(names) <= most:
+            raise PartitionerError(f"Name at most {most} cut(s), in order.")
         heads, notes = heads_at(cost.graph, names)
-        placement = cost.uniform(cost.hops)
-        if len(names) > cost.hops:
-            placement[:] = 0
+        placement = cost.uniform(0 if len(names) > cost.hops else cost.hops)
         for position, head in reversed(list(enumerate(heads))):
             placement[list(head)] = position
-        if cost.returns and len(names) <= cost.hops:
+        if cost.topology.is_u_shaped and len(names) <= cost.hops:
             placement = self._close_u(cost.uniform(cost.hops), names)
         if not self.rules.is_cut(placement):
             raise PartitionerError(f"The cuts {' and '.join(names)} part nodes that are tied.")
@@ -99,7 +101,10 @@ class Problem:
             raise PartitionerError(
                 f"The cut at {' and '.join(names)} {' and '.join(plan.violations)}."
             )
-        return plan if cost.returns else replace(plan, notes=(*notes, *plan.notes))
+        if cost.topology.is_u_shaped:
+            return plan
+        kinds = ("caveat",) * len(notes) + plan.note_kinds
+        return replace(plan, notes=(*notes, *plan.notes), note_kinds=kinds)
 
     def cut_points(self, link: Link, every: int = 1) -> Plans:
         """All on the server, then each cut point, or one in `every`.
@@ -110,16 +115,17 @@ class Problem:
         plans = {}
         nodes = np.arange(cost.node_count)
         placement = cost.uniform(cost.hops)
-        steps = [(n,) for n in nodes] if cost.returns else [p.added for p in cost.graph.cut_points]
-        if len(steps) > MAX_CUT_POINTS * every:
+        is_u_shaped = cost.topology.is_u_shaped
+        points = [(n,) for n in nodes] if is_u_shaped else [p.added for p in cost.graph.cut_points]
+        if len(points) > MAX_CUT_POINTS * every:
             raise PartitionerError(
-                f"There are {len(steps)} cut points, over the limit of {MAX_CUT_POINTS} for "
+                f"There are {len(points)} cut points, over the limit of {MAX_CUT_POINTS} for "
                 "pricing all of them. Use --at or --runners-up."
             )
-        for number, added in enumerate([(), *steps]):
+        for number, added in enumerate([(), *points]):
             placement[list(added)] = 0
-            if number % every == 0 or number == len(steps):
-                whole = self._close_u(placement) if cost.returns else placement
+            if number % every == 0 or number == len(points):
+                whole = self._close_u(placement) if is_u_shaped else placement
                 if cost.measured[whole, nodes].all() and whole.tobytes() not in plans:
                     plans[whole.tobytes()] = self.price(whole, link)
         return Plans(plans.values())
@@ -131,11 +137,11 @@ class Problem:
         for position, name in reversed(list(enumerate(names))):
             placement[: self.cost.graph.count_up_to(name)] = position
         placement[rules.last_stage] = 0
-        (earlier, later) = rules.precedence
-        tied = rules.tied
+        earlier, later = self.cost.cuts.order
+        one, other = self.cost.cuts.same_machine
         while not rules.is_cut(placement):
-            np.minimum.at(placement, tied[0], placement[tied[1]])
-            np.minimum.at(placement, tied[1], placement[tied[0]])
+            np.minimum.at(placement, one, placement[other])
+            np.minimum.at(placement, other, placement[one])
             stage = rules.stages(placement)
             early = stage[earlier] > stage[later]
             placement[later[early]] = 0
@@ -161,12 +167,11 @@ class Problem:
         quantities = words.quantities
         seconds = cost.seconds(link)
         times_s = quantities * seconds
-        device_s, edge_s, server_s, up_s, down_s, round_trip_s, packing_s = parts = (
-            self._parts @ times_s
-        ).tolist()
+        parts_s = (self._parts @ times_s).tolist()
+        device_s, edge_s, server_s, up_s, down_s, round_trip_s, packing_s = parts_s
         up_bytes, down_bytes = quantities[cost.sent[0]].tolist()
         step_s = max((cost.pipeline @ times_s).tolist())
-        total_s = math.fsum(parts)
+        total_s = math.fsum(parts_s)
         # A client waits for each step before the next, and for a server that others keep busy.
         in_a_row_s = max(total_s, step_s)
         return Plan(
@@ -194,86 +199,54 @@ class Problem:
             device_nodes=words.device_nodes,
             stages=words.stages,
             sources=dict(self._sources),
+            device_type=self._device_type,
             link=link,
             options=options,
             violations=(*words.violations, *self.rules.exceeded(quantities, link)),
             notes=words.notes,
+            note_kinds=words.note_kinds,
         )
 
-    def unsplit(self, link: Link) -> list[Plan | None]:
+    def unsplit_plans(self, link: Link) -> dict[MachineName, Plan]:
         """All on the device and all on the server, where measured, with what each violates."""
-        plain, placements = self._unsplit
-        return [
-            None if own is None else replace(plain.price(own, link), violations=violations)
-            for own, violations in zip(placements, self._unsplit_violations(link), strict=True)
-        ]
+        plans = {}
+        for machine, (placement, quantities, broken) in self.unsplit.items():
+            violations = (*broken, *self.rules.exceeded(quantities, link))
+            plans[machine] = replace(self._without_u.price(placement, link), violations=violations)
+        return plans
 
     def _baselines(self, link: Link, seconds: Floats) -> Baselines:
-        device_s, server_s = (
-            None if own is None else float(seconds @ own) for own in self.unsplit_quantities
-        )
-        pairs = zip(_ENDS, self._unsplit_violations(link), strict=True)
-        return Baselines(device_s, server_s, tuple(machine for machine, broken in pairs if broken))
-
-    def _unsplit_violations(self, link: Link) -> list[tuple[str, ...]]:
-        return [
-            () if own is None else (*broken, *self.rules.exceeded(own, link))
-            for own, broken in zip(self.unsplit_quantities, self._unsplit_broken, strict=True)
-        ]
+        totals_s = {}
+        forbidden = []
+        for machine, (_, quantities, broken) in self.unsplit.items():
+            totals_s[machine] = float(seconds @ quantities)
+            if broken or self.rules.exceeded(quantities, link):
+                forbidden.append(machine)
+        return Baselines(totals_s.get("device"), totals_s.get("server"), tuple(forbidden))
 
     @cached_property
-    def _unsplit_broken(self) -> list[list[str]]:
-        return [[] if own is None else self.rules.broken(own) for own in self._unsplit[1]]
+    def unsplit(self) -> dict[MachineName, Unsplit]:
+        """The device and the server, if they measured the whole model."""
+        cost = self._without_u.cost
+        placements = (cost.uniform(end) for end in (0, cost.hops) if cost.measured[end].all())
+        return {
+            cost.machines[own[0]]: Unsplit(own, cost.quantities(own), self.rules.broken(own))
+            for own in placements
+        }
 
-    @cached_property
-    def _unsplit(self) -> tuple["Problem", list[Placement | None]]:
-        """Their placements, and the problem that prices them: one call is enough, even for a U."""
-        plain = self.varied(private=()) if self.cost.returns else self
-        cost = plain.cost
-        ends = (0, self.cost.hops)
-        return plain, [cost.uniform(end) if cost.measured[end].all() else None for end in ends]
-
-    @cached_property
-    def unsplit_quantities(self) -> list[Floats | None]:
-        """What all on the device and all on the server add up to, where measured."""
-        plain, placements = self._unsplit
-        return [None if own is None else plain.cost.quantities(own) for own in placements]
+    @property
+    def _without_u(self) -> "Problem":
+        """What prices an unsplit model, which makes one call to the server where a U makes two."""
+        return self.varied(private=()) if self.cost.topology.is_u_shaped else self
 
     @cached_property
     def _parts(self) -> Floats:
-        """Rows that add the quantities' times up into a plan's parts."""
+        """Rows that add the quantities' times up into a plan's seven parts."""
         cost = self.cost
         device, edge, server = np.split(cost.compute, [1, -1])
-        groups = (
-            device,
-            edge,
-            server,
-            cost.sent[:, UP],
-            cost.sent[:, DOWN],
-            cost.trips,
-            cost.packing,
-        )
-        return np.array(
-            [np.bincount(g, minlength=cost.quantity_count) for g in groups], dtype=float
-        )
+        up, down = cost.sent.T
+        parts = (device, edge, server, up, down, cost.trips, cost.packing)
+        return np.array([np.bincount(part, minlength=cost.quantity_count) for part in parts], float)
 
     def _describe_uncached(self, key: bytes) -> Description:
         return describe(self.rules, np.frombuffer(key, dtype=np.int8))
-
-
-class _Same:
-    """A key that equals only itself: comparing whole profiles would take longer than a plan."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
-
-
-@lru_cache(maxsize=8)
-def _remembered(device: _Same, server: _Same, edge: _Same, options: Options) -> Problem:
-    return Problem(device.value, server.value, edge.value, options)

@@ -1,8 +1,8 @@
 """Planning for a link whose rate changes.
 
 A cut's price is its mean over every moment at which a step could begin to send. That is not linear
-in the bytes, since a long transfer averages more of the trace than a short one. So cuts are tried
-one by one, in the order of their price at the trace's highest rates, which none can beat.
+in the bytes, since a long transfer averages more of the rate trace than a short one. So cuts are
+tried one by one, in the order of their price at the highest rates, which none can beat.
 """
 
 import bisect
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link, RateTrace
-from partitioner.core.plan import Plan, Plans, RunnerUp, TracePlan
+from partitioner.core.plan import Plan, Plans, RateTracePlan, RunnerUp
 from partitioner.planning import alternatives
 from partitioner.planning.changing_link import ChangingLink, Exchange
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
@@ -29,7 +29,7 @@ _LEAST_BPS = 1.0
 
 
 class RateTraceProblem:
-    """`link` gives the round trip, the radio and, with no trace for it, the downlink's ratio."""
+    """`link` gives the round trip, the radio and, if `downlink` is None, the downlink's ratio."""
 
     def __init__(
         self, problem: Problem, link: Link, uplink: RateTrace, downlink: RateTrace | None
@@ -47,7 +47,7 @@ class RateTraceProblem:
         self._mean = self._steady(up.mean_bps, down.mean_bps)
         self._peak = self._steady(up.rates_bps.max(), down.rates_bps.max())
 
-    def best(self) -> TracePlan:
+    def best(self) -> RateTracePlan:
         """The best fixed cut, and what choosing again in each interval would gain."""
         (solution,), is_proven = self._best_few(1)
         fixed = self._price(solution.placement, solution if is_proven else None)
@@ -61,7 +61,7 @@ class RateTraceProblem:
         replanned = min(float(least.sum()), fixed.value)
         gain = 1 - replanned / fixed.value if fixed.value else 0.0
         switches = int(np.count_nonzero(np.diff(choice)))
-        return TracePlan(fixed, replanned, gain, switches, self._link.duration_s)
+        return RateTracePlan(fixed, replanned, gain, switches, self._link.duration_s)
 
     def runners_up(self, count: int) -> list[RunnerUp]:
         """The next-best fixed cuts."""
@@ -70,7 +70,7 @@ class RateTraceProblem:
         return [RunnerUp(plan, alternatives.ties(self.problem, best, plan)) for plan in others]
 
     def cut_points(self) -> Plans:
-        """The price of every cut point along the trace."""
+        """The price of every cut point along the rate trace."""
         points = self.problem.cut_points(self._mean)
         return Plans(self._price(self.problem.placement_of(plan)) for plan in points)
 
@@ -134,7 +134,7 @@ class RateTraceProblem:
         starts_s, shares, up_s, down_s = self._link.transfers(exchange)
         at_peak_s = exchange.up_bits / self._peak.uplink_bps
         at_peak_s += exchange.down_bits / self._peak.downlink_bps
-        (at_peak,) = self._cost.objective(self._peak) @ quantities
+        at_peak = (self._cost.objective(self._peak) @ quantities).item()
         # A radio's α is paid for each bit whatever the rate, so a slower transfer adds only β.
         per_second = 1.0
         if self.problem.options.objective == "energy" and self._shape.radio:
@@ -146,7 +146,8 @@ class RateTraceProblem:
     def _price(self, placement: Placement, solution: Solution | None = None) -> Plan:
         quantities = self.problem.quantities(placement)
         plan = self.problem.price(placement, self._equivalent(quantities), solution)
-        if (all_server := self.problem.unsplit_quantities[1]) is not None:
+        if unsplit := self.problem.unsplit.get("server"):
+            all_server = unsplit.quantities
             all_server_s = float(self._cost.seconds(self._equivalent(all_server)) @ all_server)
             plan = replace(plan, baselines=replace(plan.baselines, all_server_s=all_server_s))
         if steps := self.problem.steps_per_epoch:
@@ -154,7 +155,7 @@ class RateTraceProblem:
         return plan
 
     def _equivalent(self, quantities: Floats) -> Link:
-        """The steady link on which these transfers take their mean time along the trace."""
+        """The steady link on which these transfers take their mean time along the rate trace."""
         exchange = self._exchange(quantities)
         transfers = self._link.transfers(exchange)
         up_s = float(transfers.shares @ transfers.up_s)

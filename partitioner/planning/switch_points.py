@@ -53,8 +53,8 @@ def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep
     low_bps = from_bps
     pending = [(to_bps, answer(to_bps))]
     while pending:
-        (start_bps, slow) = starts[-1]
-        (high_bps, fast) = pending[-1]
+        start_bps, slow = starts[-1]
+        high_bps, fast = pending[-1]
         if slow.value(high_bps) <= fast.value(high_bps) * (1 + _EQUAL):
             low_bps = pending.pop()[0]
             continue
@@ -71,9 +71,8 @@ def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep
         low_bps = pending.pop()[0]
 
     regions = []
-    for (start_bps, found), end_bps in zip(
-        starts, [s for s, _ in starts[1:]] + [to_bps], strict=True
-    ):
+    ends_bps = [*(start_bps for start_bps, _ in starts[1:]), to_bps]
+    for (start_bps, found), end_bps in zip(starts, ends_bps, strict=True):
         plan = problem.price(found.solution.placement, link.at(start_bps), found.solution)
         regions.append(Region(start_bps, end_bps, plan.cut, plan.device_nodes, plan))
     return Sweep(tuple(regions))

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from partitioner.core.errors import PartitionerError, some_of
 from partitioner.core.graph import Graph
+from partitioner.core.inputs import given_inputs
 from partitioner.core.options import MachineName
-from partitioner.core.privacy import given_inputs
 from partitioner.core.profile import Profile, Timing
 from partitioner.core.units import format_bytes, format_seconds
 

@@ -42,10 +42,9 @@ def report(
     chosen = tuple(map(as_link, [links] if isinstance(links, Link | str) else links))
     rates = [link.uplink_bps for link in chosen]
     cases = _pair([side for side in (device, server, edge) if side is not None])
+    profiled = {(case.device.model, case.device.mode) for case in cases}
     for result in verifications:
-        if (result.model, result.mode) not in {
-            (case.device.model, case.device.mode) for case in cases
-        }:
+        if (result.model, result.mode) not in profiled:
             raise PartitionerError(
                 f"The verification is of {result.model}, {result.mode}, and no profile is."
             )
@@ -55,7 +54,7 @@ def report(
         links=chosen,
         from_bps=min([1e5, *(rate / 3 for rate in rates)]) if start is None else parse_rate(start),
         to_bps=max([1e9, *(rate * 3 for rate in rates)]) if stop is None else parse_rate(stop),
-        options=parse_options(**options),
+        options=parse_options(options),
         verifications=tuple(verifications),
         cases=cases,
     )

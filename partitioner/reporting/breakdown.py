@@ -1,10 +1,10 @@
 """One profile as tables: each node, its memory, and each cut point."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from partitioner.core.graph import Graph
+from partitioner.core.cuts import Cuts
 from partitioner.core.profile import Profile
 from partitioner.core.tabular import Row
 from partitioner.planning.memory import MemoryModel
@@ -69,7 +69,8 @@ def cut_table(profile: Profile, *, tails: bool = False) -> Table:
     cuts = []
     added_samples_s = []
     head_s = 0.0
-    for (name, added), crossed in zip(graph.cut_points, _crossings(graph), strict=True):
+    leaving = Cuts(graph).leaving_each_cut_point()
+    for (name, added), crossed in zip(graph.cut_points, leaving, strict=True):
         timings = [timing for node in added if (timing := profile.timings[node])]
         if len(timings) < len(added):
             break
@@ -101,20 +102,6 @@ def cut_table(profile: Profile, *, tails: bool = False) -> Table:
         Column("crossing", "Tensors"),
     ]
     return Table("The head at each cut point", columns[:2] + _filled(columns[2:], rows), rows)
-
-
-def _crossings(graph: Graph) -> Iterator[list[int]]:
-    """`graph.crossing` at each cut point, in time that is linear in all."""
-    unread = [len(readers) for readers in graph.consumers]
-    crossing = {i for i, t in enumerate(graph.tensors) if t.producer is None and unread[i]}
-    for point in graph.cut_points:
-        for node in point.added:
-            crossing.update(t for t in graph.products[node] if unread[t])
-            for tensor in set(graph.nodes[node].inputs):
-                unread[tensor] -= 1
-                if not unread[tensor]:
-                    crossing.remove(tensor)
-        yield sorted(crossing)
 
 
 def _samples_s(profile: Profile) -> np.ndarray:

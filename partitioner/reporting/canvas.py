@@ -141,3 +141,9 @@ def logarithmic(axes: Any, which: str, low: float, high: float) -> None:
 def _glyphs() -> set[int]:
     fonts = (font_manager.get_font(font_manager.findfont(name)) for name in _FONTS)
     return {code for font in fonts for code in font.get_charmap()}
+
+
+def outlined(marker: str, colour: str) -> dict[str, Any]:
+    """The style of a filled marker with a thin black edge."""
+    edge = {"markeredgecolor": "black", "markeredgewidth": 0.4}
+    return {"marker": marker, "markerfacecolor": colour, **edge}

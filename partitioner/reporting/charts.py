@@ -16,39 +16,20 @@ from partitioner.reporting.canvas import (
     label,
     logarithmic,
     name_columns,
+    outlined,
     page,
     styled,
 )
-from partitioner.reporting.study import BASELINES, Study
+from partitioner.reporting.study import BASELINES, Answer, Study
 from partitioner.reporting.summaries import for_objective
 from partitioner.reporting.table import Table, unit_for
 
 # Bars past this multiple of the best are cut short, so that the best stays visible.
 TALLEST = 12
-_MARKS: list[dict[str, Any]] = [
-    {
-        "marker": marker,
-        "markerfacecolor": colour,
-        "markeredgecolor": "black",
-        "markeredgewidth": 0.4,
-    }
-    for marker, colour in zip("os^Dv>", [DARK, LIGHT, MIDDLE] * 2, strict=True)
-]
-_STAR: dict[str, Any] = {
-    "marker": "*",
-    "markersize": 8,
-    "color": "black",
-    "linestyle": "",
-    "markeredgewidth": 0,
-}
-_CROSS: dict[str, Any] = {
-    "marker": "x",
-    "markersize": 7,
-    "color": "black",
-    "linestyle": "",
-    "markeredgewidth": 0.7,
-    "label": "Not allowed",
-}
+_MARKS = list(map(outlined, "os^Dv>", [DARK, LIGHT, MIDDLE] * 2))
+_BLACK_MARK: dict[str, Any] = {"color": "black", "linestyle": ""}
+_STAR = dict(_BLACK_MARK, marker="*", markersize=8, markeredgewidth=0)
+_CROSS = dict(_BLACK_MARK, marker="x", markersize=7, markeredgewidth=0.7, label="Not allowed")
 
 
 def _legend(figure: PaperFigure, width_in: float, columns: int) -> None:
@@ -109,7 +90,8 @@ def cuts(study: Study) -> PaperFigure:
         axes.set(ylim=(0, 1.15 * ceiling), ylabel=f"Latency ({unit})")
         title = f"{label(answer.link_name, 14)}: {format_number(best)} {unit}, "
         letters = int(15 * width_in)
-        title += "\n" * (len(title + answer.best.cut) > letters)
+        if len(title + answer.best.cut) > letters:
+            title += "\n"
         axes.set_title(title + label(answer.best.cut, letters))
     labels_in = name_columns(panels[-1], [column.label for column in study.cut_columns])
     panels[-1].set_xlabel("Cut after")
@@ -188,7 +170,8 @@ def bandwidth(study: Study) -> PaperFigure:
     labelled: list[float] = []
     for rate in switches:
         axes.axvline(rate, color="0.5", linewidth=0.4, zorder=0)
-        labelled += [rate] * (not labelled or math.log(rate / labelled[-1]) > room)
+        if not labelled or math.log(rate / labelled[-1]) > room:
+            labelled.append(rate)
     if labelled:
         top = axes.secondary_xaxis("top")
         top.set_xticks(labelled, [format_number(rate) for rate in labelled], rotation=90)
@@ -218,7 +201,7 @@ def front(study: Study) -> PaperFigure:
     allowed = (p for own in study.cut_points for p in own if not p.violations)
     others = np.array([(p.total_s, p.energy_j or 0) for p in allowed]).reshape(-1, 2)
     near = others[(others <= reach).all(axis=1)] / (seconds, joules)
-    name = "Other cuts" + ", any link" * (len(study.fronts) > 1)
+    name = "Other cuts, any link" if len(study.fronts) > 1 else "Other cuts"
     axes.plot(*near.T, ".", color="0.6", markersize=3, zorder=1, label=name)
     axes.margins(0.08)
     axes.locator_params(nbins=5)
@@ -230,29 +213,27 @@ def front(study: Study) -> PaperFigure:
 
 
 @styled
-def speedups(rows: list[dict[str, Any]], objective: str, width_in: float) -> PaperFigure:
+def speedups(answers: list[Answer], objective: str, width_in: float) -> PaperFigure:
     """The gain over each baseline, with a line for each workload and link."""
-    figure, (axes,) = page(width_in, 0.85 + 0.16 * len(rows))
-    y = np.arange(len(rows))
+    figure, (axes,) = page(width_in, 0.85 + 0.16 * len(answers))
+    y = np.arange(len(answers))
     values = [1.0]
     forbidden = []
     for k, ((key, name), mark) in enumerate(zip(BASELINES.items(), _MARKS, strict=False)):
-        gains = np.array([row[f"over_{key}"] for row in rows], dtype=float)
+        gains = np.array([answer.speedup(key) for answer in answers], dtype=float)
         at = y + 0.18 * (k - 1)
         axes.plot(gains, at, linestyle="", label=name, **mark)
         values += list(gains[gains > 0])
-        for row, gain, own_y in zip(rows, gains, at, strict=True):
-            if key.removeprefix("all_") in row["forbidden"]:
+        for answer, gain, own_y in zip(answers, gains, at, strict=True):
+            if (baseline := answer.baselines[key]) and baseline.violations:
                 forbidden.append((gain, own_y))
     if forbidden:
         axes.plot(*np.transpose(forbidden), **_CROSS)
     logarithmic(axes, "x", min(values) / 1.2, max(values) * 1.3)
     axes.axvline(1, color="black", linewidth=0.5, zorder=0)
-    names = [
-        f"{label(row['workload'], int(8 * width_in))}, {label(row['link'], 12)}" for row in rows
-    ]
+    names = [f"{label(a.workload, int(8 * width_in))}, {label(a.link_name, 12)}" for a in answers]
     axes.set_yticks(y, names)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_ylim(len(answers) - 0.5, -0.5)
     axes.grid(axis="y", color="0.88", linewidth=0.5)
     axes.set_xlabel("Energy saving (×)" if objective == "energy" else "Speed-up (×)")
     _legend(figure, width_in, 2)

@@ -20,16 +20,17 @@ def cut_columns(
 ) -> list[CutColumn]:
     """About `most` bars, from each link's cut `points` and its `best` plan.
 
-    A best cut that is no cut point has no layer to be named by, and goes in a last bar, `(best)`.
+    A best cut can end at different depths in parallel branches, and then no layer names it. The
+    reader sees it as an extra bar at the end, labelled `(best)`.
     """
     columns: dict[int, CutColumn] = {}
     for priced in zip(*points, strict=True):
         pairs = zip(priced, best, strict=True)
         plans: list[Plan | None] = [own if own.stages == p.stages else p for p, own in pairs]
-        last = _cut_after(graph, priced[0])
-        columns[last] = CutColumn("(none)" if last < 0 else graph.nodes[last].name, plans)
+        count = _leading_count(graph, priced[0])
+        columns[count] = CutColumn(graph.nodes[count - 1].name if count else "(none)", plans)
     if len(graph.nodes) > most:
-        columns = {last: columns[last] for last in _thinned(graph, columns, best, most)}
+        columns = {count: columns[count] for count in _thinned(graph, columns, best, most)}
     shown = list(columns.values())
     apart = [
         None if any(column.plans[link] is plan for column in shown) else plan
@@ -38,13 +39,13 @@ def cut_columns(
     return [*shown, CutColumn("(best)", apart)] if any(apart) else shown
 
 
-def _cut_after(graph: Graph, plan: Plan) -> int:
-    """The last node that a cut point's head holds with all before it; -1 for an empty head.
+def _leading_count(graph: Graph, plan: Plan) -> int:
+    """How many of the graph's first nodes a cut point's head holds, with no gap.
 
     Ties can bring later nodes into the head too, and a cut after one of those would be another.
     """
     head = plan.stages[0].nodes
-    return sum(graph.index[name] == position for position, name in enumerate(head)) - 1
+    return sum(graph.index[name] == position for position, name in enumerate(head))
 
 
 def _thinned(
@@ -52,18 +53,18 @@ def _thinned(
 ) -> list[int]:
     """Both ends and the best cuts. Each group of layers with none of those gets its cheapest."""
 
-    def rank(last: int) -> tuple[bool, float]:
-        plan = columns[last].plans[0]
+    def rank(count: int) -> tuple[bool, float]:
+        plan = columns[count].plans[0]
         assert plan
         return bool(plan.violations), plan.value
 
     shown = {*list(columns)[:1], *list(columns)[-1:]}
-    for last, column in columns.items():
+    for count, column in columns.items():
         if any(plan is own for plan, own in zip(column.plans, best, strict=True)):
-            shown.add(last)
+            shown.add(count)
     group_count = most - len({plan.stages for plan in best})
     for group in group_nodes(graph, range(len(graph.nodes)), group_count):
-        inside = [node for node in group.nodes if node in columns]
+        inside = [node + 1 for node in group.nodes if node + 1 in columns]
         if inside and shown.isdisjoint(inside):
             shown.add(min(inside, key=rank))
     return sorted(shown)

@@ -1,5 +1,6 @@
 """The graph, drawn as a column of nodes with arcs for skips, and the cut through it."""
 
+import math
 from typing import Any
 
 from matplotlib.patches import Arc
@@ -9,7 +10,7 @@ from partitioner.core.graph import Graph
 from partitioner.core.plan import Plan
 from partitioner.core.tabular import Row
 from partitioner.core.units import format_bytes
-from partitioner.reporting.canvas import MACHINE_COLOURS, PaperFigure, label, page, styled
+from partitioner.reporting.canvas import MACHINE_COLOURS, PaperFigure, label, outlined, page, styled
 from partitioner.reporting.node_groups import group_nodes
 
 _MOST_ROWS = 28
@@ -24,18 +25,11 @@ def diagram_rows(graph: Graph, plan: Plan) -> list[Row]:
     members: list[list[int]] = [[]]
     for number, stage in enumerate(plan.stages):
         nodes = [graph.index[name] for name in stage.nodes]
-        for group in group_nodes(
-            graph, nodes, max(5, -(-_MOST_ROWS * len(nodes) // len(graph.nodes)))
-        ):
-            kind = (
-                graph.nodes[group.nodes[0]].kind
-                if len(group.nodes) == 1
-                else f"{len(group.nodes)} nodes"
-            )
-            rows.append(
-                {"name": group.label, "kind": kind, "machine": stage.machine, "stage": number}
-            )
-            members.append(group.nodes)
+        most = max(5, math.ceil(_MOST_ROWS * len(nodes) / len(graph.nodes)))
+        for name, own in group_nodes(graph, nodes, most):
+            kind = graph.nodes[own[0]].kind if len(own) == 1 else f"{len(own)} nodes"
+            rows.append({"name": name, "kind": kind, "machine": stage.machine, "stage": number})
+            members.append(own)
     row_of = {None: 0} | {node: number for number, nodes in enumerate(members) for node in nodes}
     for number, (row, nodes) in enumerate(zip(rows, members, strict=True)):
         read = {
@@ -77,15 +71,8 @@ def diagram(rows: list[Row], plan: Plan, width_in: float) -> PaperFigure:
         )
     for machine, marker in _MARKERS.items():
         if own := [at for row, at in zip(rows, y, strict=True) if row["machine"] == machine]:
-            axes.plot(
-                [spine] * len(own),
-                own,
-                marker,
-                color=MACHINE_COLOURS[machine],
-                markeredgecolor="black",
-                markeredgewidth=0.4,
-                label=machine.capitalize(),
-            )
+            style = outlined(marker, MACHINE_COLOURS[machine])
+            axes.plot([spine] * len(own), own, linestyle="", label=machine.capitalize(), **style)
     for start in starts:
         source, target = (rows[k]["machine"] for k in (start - 1, start))
         if target == "device":
@@ -95,7 +82,7 @@ def diagram(rows: list[Row], plan: Plan, width_in: float) -> PaperFigure:
         size = format_bytes(sum(crossing.size_bytes for crossing in sent))
         middle = y[start] - 1.1
         axes.plot([0, 1], [middle, middle], "--", color="black", linewidth=0.8)
-        text = f"cut: {len(sent)} tensor{'s' * (len(sent) != 1)}, {size}"
+        text = f"cut: {len(sent)} {'tensor' if len(sent) == 1 else 'tensors'}, {size}"
         axes.text(0.62, middle, text, va="center", ha="center", bbox={"color": "white", "pad": 1})
     figure.legend(loc="outside upper center", ncols=3)
     return figure

@@ -25,6 +25,7 @@ from partitioner.reporting.table import Table
 
 RECIPE = "inputs.json"
 _SPEEDUP_ROWS = 42
+_ERROR_BARS = "Error bars span the quartiles."
 
 
 class Report:
@@ -46,10 +47,8 @@ class Report:
         if len(studies) == 1:
             self._add_details(studies[0])
         else:
-            self.tables |= {
-                f"sweep-{key}": report_tables.regions(s)
-                for key, s in zip(self._keys, studies, strict=True)
-            }
+            for key, study in zip(self._keys, studies, strict=True):
+                self.tables[f"sweep-{key}"] = report_tables.regions(study)
         self._add_speedups()
         for number, result in enumerate(recipe.verifications):
             name = _numbered("verification", number)
@@ -57,7 +56,7 @@ class Report:
             caption = " ".join([table.caption, *prose.unlike_the_rest(result, studies)])
             table = self.tables[name] = replace(table, caption=caption)
             figure = charts.verification(result, recipe.width_in)
-            self._add(name, figure, f"{table.caption} Error bars span the quartiles.", table.rows())
+            self._add(name, figure, f"{table.caption} {_ERROR_BARS}", table.rows())
 
     def __repr__(self) -> str:
         return (
@@ -78,14 +77,11 @@ class Report:
         shown = []
         every = []
         for k, answer in enumerate(study.answers):
-            table = self.tables[f"cuts-{prose.slug(answer.link_name)}"] = report_tables.cuts(
-                study, k
-            )
-            shown += [{"link": answer.link_name} | row for row in table.data]
-            every += [
-                {"link": answer.link_name} | row
-                for row in report_tables.cuts(study, k, every=True).data
-            ]
+            link = {"link": answer.link_name}
+            table = report_tables.cuts(study, k)
+            self.tables[f"cuts-{prose.slug(answer.link_name)}"] = table
+            shown += [link | row for row in table.data]
+            every += [link | row for row in report_tables.cuts(study, k, every=True).data]
         caption = (
             f"{name}: predicted latency at {report_tables.cut_scope(study)}. Transfer includes "
             f"round trips and packing. {provenance}"
@@ -95,12 +91,8 @@ class Report:
 
         table = self.tables["layers"] = report_tables.layers(study)
         sampled = any(key.endswith("_q1_s") for row in table.data for key in row)
-        self._add(
-            "layers",
-            charts.layers(study, table),
-            table.caption + " Error bars span the quartiles." * sampled,
-            table.data,
-        )
+        caption = f"{table.caption} {_ERROR_BARS}" if sampled else table.caption
+        self._add("layers", charts.layers(study, table), caption, table.data)
 
         self.tables["sweep"] = report_tables.regions(study)
         caption = (
@@ -120,15 +112,15 @@ class Report:
             self._add("front", charts.front(study), table.caption, table.rows())
 
     def _add_speedups(self) -> None:
-        table = self.tables["best"]
-        recipe = self._recipe
-        for number, start in enumerate(range(0, len(table.data), _SPEEDUP_ROWS)):
-            rows = table.data[start : start + _SPEEDUP_ROWS]
-            figure = charts.speedups(rows, recipe.options.objective, recipe.width_in)
-            caption = (
-                f"Predicted gain in {recipe.options.objective} of the best cut over three others."
+        objective = self._recipe.options.objective
+        caption = f"Predicted gain in {objective} of the best cut over three others."
+        answers = [answer for study in self._studies for answer in study.answers]
+        for number, start in enumerate(range(0, len(answers), _SPEEDUP_ROWS)):
+            shown = slice(start, start + _SPEEDUP_ROWS)
+            figure = charts.speedups(answers[shown], objective, self._recipe.width_in)
+            self._add(
+                _numbered("speedups", number), figure, caption, self.tables["best"].data[shown]
             )
-            self._add(_numbered("speedups", number), figure, caption, rows)
 
     def files(self) -> dict[str, bytes]:
         """Every file of the report, by its path within the folder."""
@@ -154,11 +146,8 @@ class Report:
         }
         for name in ("report.tex", "remake.sh"):
             texts[name] = self._fill(name, versions=versions)
-        return (
-            files
-            | {name: text.encode() for name, text in texts.items()}
-            | {RECIPE: recipe.to_json()}
-        )
+        files |= {name: text.encode() for name, text in texts.items()}
+        return files | {RECIPE: recipe.to_json()}
 
     def save(self, folder: PathLike) -> None:
         """Write the report. Files that no report wrote are never overwritten."""
@@ -171,13 +160,12 @@ class Report:
         return f'<iframe srcdoc="{page}" style="width:100%;height:40em;border:0"></iframe>'
 
     def _page(self, pictures: dict[str, bytes]) -> str:
+        uplink_bps = self._recipe.links[0].uplink_bps
         sliders = [
             {
                 "name": study.case.name,
                 "terms": report_tables.sweep_terms(study),
-                "start": sum(
-                    plan.link.uplink_bps < self._recipe.links[0].uplink_bps for plan in study.curve
-                ),
+                "start": sum(plan.link.uplink_bps < uplink_bps for plan in study.curve),
                 "stops": [_stop(plan) for plan in study.curve],
             }
             for study in self._studies
@@ -195,11 +183,8 @@ class Report:
             keep_trailing_newline=True,
         )
         environment.filters["latex"] = escapes.latex_breakable
-        title = (
-            self._recipe.cases[0].name
-            if len(self._studies) == 1
-            else f"{len(self._studies)} workloads"
-        )
+        cases = self._recipe.cases
+        title = cases[0].name if len(cases) == 1 else f"{len(cases)} workloads"
         shared = {
             "recipe": self._recipe,
             "captions": self._captions,

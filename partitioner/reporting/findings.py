@@ -69,8 +69,9 @@ def _odd_backward(timed: Timed, step_s: float) -> Iterator[str]:
         if (share := sum(timing.backward_s for _, timing in odd) / step_s) > _ODD_SHARE:
             ratio = statistics.median(timing.backward_s / timing.forward_s for _, timing in odd)
             worst = [node.name for node, _ in sorted(odd, key=lambda pair: -pair[1].backward_s)]
+            where = f"{some_of(worst, 3)} ({kind})" if kind else some_of(worst, 3)
             yield (
-                f"Backward is out of proportion in {some_of(worst, 3)}{f' ({kind})' * bool(kind)}: "
+                f"Backward is out of proportion in {where}: "
                 f"{format_number(ratio)}× the forward, and {share:.0%} of the step."
             )
 

@@ -44,7 +44,7 @@ def to_latex(table: Table, label: str, *, wide: bool) -> str:
         return " & ".join(parts) + (" \\tabularnewline\n" if wraps[-1] else " \\\\\n")
 
     names, units = map(list, zip(*titles, strict=True))
-    header = line(names) + line(units) * any(units)
+    header = line(names) + line(units) if any(units) else line(names)
     environment = "table*" if wide else "table"
     floats = []
     for start in range(0, len(body), _ROWS_IN_A_FLOAT):
@@ -63,11 +63,10 @@ def to_latex(table: Table, label: str, *, wide: bool) -> str:
 
 def _length(text: str) -> float:
     """In typical letters. Capitals and signs are wider, and a code point takes eight."""
-    return sum(
-        1
-        if (c.islower() and c.isascii() and c not in "mw") or c in " .0123456789()"
-        else 1.6
-        if ord(c) < 256
-        else 9
-        for c in text
-    )
+    return sum(map(_letter_width, text))
+
+
+def _letter_width(letter: str) -> float:
+    if letter in " .0123456789()" or (letter.islower() and letter.isascii() and letter not in "mw"):
+        return 1
+    return 1.6 if ord(letter) < 256 else 9

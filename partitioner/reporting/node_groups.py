@@ -1,6 +1,7 @@
 """Gathering nodes into few enough groups to label."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,10 +28,13 @@ def group_nodes(graph: Graph, nodes: Sequence[int], most: int) -> list[Group]:
         if len(coarser) < most / 3:
             break
         finer = coarser
-        depth = depth - 1
-    size = -(-len(finer) // most)
+        depth -= 1
+    size = math.ceil(len(finer) / most)
     if size <= 1:
         return finer
-    chunks = (finer[start : start + size] for start in range(0, len(finer), size))
-    runs_of_nodes = ([node for group in chunk for node in group.nodes] for chunk in chunks)
-    return [Group("to " * (len(run) > 1) + graph.nodes[run[-1]].name, run) for run in runs_of_nodes]
+    groups = []
+    for start in range(0, len(finer), size):
+        members = [node for group in finer[start : start + size] for node in group.nodes]
+        last = graph.nodes[members[-1]].name
+        groups.append(Group(f"to {last}" if len(members) > 1 else last, members))
+    return groups

@@ -37,7 +37,7 @@ def methods(studies: list[Study]) -> str:
     links = "; ".join(link.describe() for link in recipe.links)
     if onward := recipe.options.edge_link:
         links += f"; and from the edge to the server, {onward.describe()}"
-    packing = "the measured cost of packing tensors, " * any(profile.wire for profile in profiles)
+    packing = "the measured cost of packing tensors, " if any(p.wire for p in profiles) else ""
     said.append(
         "Step times at a cut are predicted, not measured: they add each machine's layer times, "
         f"{packing}each crossing tensor's size over the link's rate, and the round trips, with no "
@@ -46,18 +46,13 @@ def methods(studies: list[Study]) -> str:
     said += _aims(recipe.options)
     plans = [answer.best for study in studies for answer in study.answers]
     gap = max(plan.gap or 0 for plan in plans)
-    stopped = (
-        "A time limit stopped the search; each"
-        if any(p.status != "optimal" for p in plans)
-        else "Each"
-    )
-    said.append(
-        f"{stopped} cut reported as best is proven optimal under this "
-        f"model{f' to within {gap:.2%}' * bool(gap)}."
-    )
-    said += dict.fromkeys(
-        n for plan in plans for n in plan.notes if " leave" not in n and "scaled" not in n
-    )
+    is_stopped = any(plan.status != "optimal" for plan in plans)
+    each = "A time limit stopped the search; each" if is_stopped else "Each"
+    within = f" to within {gap:.2%}" if gap else ""
+    said.append(f"{each} cut reported as best is proven optimal under this model{within}.")
+    # What leaves the device differs from link to link, and scales were given with the machines.
+    caveats = (plan.notes_without("raw_input", "labels", "scale") for plan in plans)
+    said += dict.fromkeys(note for notes in caveats for note in notes)
     for result in recipe.verifications:
         said += [
             f"{len(result.cuts)} cuts of {result.model} were also run and measured.",
@@ -83,14 +78,14 @@ def _machine(machine: str, profiles: list[Profile]) -> list[str]:
         origin = "imported from measurements that were made elsewhere"
         if (host := profile.machine) and profile.method:
             versions = ", ".join(f"{name} {version}" for name, version in host.versions.items())
-            flags = ", ".join(
-                f"{name} {'on' if on else 'off'}" for name, on in host.settings.items()
-            )
-            setup = "; ".join([host.system, versions, *[flags] * (host.device == "cuda")])
+            setup = f"{host.system}; {versions}"
+            if host.device == "cuda":
+                flags = (f"{name} {'on' if on else 'off'}" for name, on in host.settings.items())
+                setup += f"; {', '.join(flags)}"
             origin = f"measured on {host.describe()} ({setup}) with {profile.method.clock}"
-        origins.append(
-            origin + f", and then scaled by {profile.scale:g} as a what-if" * (profile.scale != 1)
-        )
+        if profile.scale != 1:
+            origin += f", and then scaled by {profile.scale:g} as a what-if"
+        origins.append(origin)
     said = [f"The {machine}'s layer times were {origin}." for origin in dict.fromkeys(origins)]
     if records := [(p.method, p.quality) for p in profiles if p.method and p.quality]:
         said.append(
@@ -132,12 +127,15 @@ def _aims(options: Options) -> list[str]:
     if options.private:
         limits.append(f"{' and '.join(options.private)} kept private on the device")
     limits += [f"{name} sent as {format_bytes(size)}" for name, size in options.input_bytes]
-    limits += ["only one tensor crossing"] * options.single_tensor
+    if options.single_tensor:
+        limits.append("only one tensor crossing")
     if options.deadline_s is not None:
         limits.append(f"a deadline of {format_seconds(options.deadline_s)}")
     if options.memory_limit_bytes is not None:
         limits.append(f"{format_bytes(options.memory_limit_bytes)} of device memory")
-    said = [f"Cuts minimize {aim}{', with ' * bool(limits)}{', '.join(limits)}."]
+    said = [
+        f"Cuts minimize {aim}, with {', '.join(limits)}." if limits else f"Cuts minimize {aim}."
+    ]
     if options.objective == "throughput":
         said.append(
             "That pipeline assumes that a client's steps overlap. Latencies and epochs are for a "

@@ -12,7 +12,7 @@ from partitioner.core.profile import Profile
 from partitioner.core.verification import Verification
 
 # The widths of a column and of the page's text in IEEEtran and in acmart's sigconf, in TeX points.
-_WIDTHS_PT = {"ieee": (252.0, 516.0), "acm": (241.1, 506.2)}
+_WIDTHS_PT = {"ieee": {"single": 252.0, "double": 516.0}, "acm": {"single": 241.1, "double": 506.2}}
 _MOST_LINKS = 6
 
 
@@ -29,6 +29,8 @@ class Recipe(msgspec.Struct, Document, frozen=True, kw_only=True):
     """`from_bps` and `to_bps` bound the sweep."""
 
     FORMAT: ClassVar[str] = "report"
+    # This rises with the version of a profile, since the cases hold profiles.
+    VERSION: ClassVar[int] = 2
 
     style: Literal["ieee", "acm"]
     width: Literal["single", "double"]
@@ -48,4 +50,4 @@ class Recipe(msgspec.Struct, Document, frozen=True, kw_only=True):
     @property
     def width_in(self) -> float:
         """The width of a figure."""
-        return _WIDTHS_PT[self.style][self.width == "double"] / 72.27
+        return _WIDTHS_PT[self.style][self.width] / 72.27

@@ -1,11 +1,16 @@
 """The tables of a report, which are also the data behind its figures."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 
 from partitioner.core.tabular import Row
 from partitioner.reporting.study import BASELINES, Study
 from partitioner.reporting.summaries import OBJECTIVES, plans_table, sweep_table
 from partitioner.reporting.table import Column, Table, short_number
+
+_SHORT = {"device": "Dev.", "edge": "Edge", "server": "Srv.", "forward": "fwd", "backward": "bwd"}
 
 
 def provenance(study: Study) -> str:
@@ -25,7 +30,7 @@ def best_cuts(studies: list[Study]) -> Table:
         for study in studies
         for answer in study.answers
     ]
-    columns = [Column("workload", "Workload")] * (len(studies) > 1)
+    columns = [Column("workload", "Workload")] if len(studies) > 1 else []
     columns += [
         Column("link", "Link"),
         Column("cut", "Best cut"),
@@ -86,49 +91,32 @@ def layers(study: Study) -> Table:
                     # A time is a scaled median, so its quartiles are scaled with it.
                     low, median, high = np.percentile(samples_s, [25, 50, 75]).tolist()
                     scale = row[f"{machine}_{phase}_s"] / median if median else 1.0
-                    low_s = scale * low
-                    high_s = scale * high
-                    row |= {f"{machine}_{phase}_q1_s": low_s, f"{machine}_{phase}_q3_s": high_s}
+                    row[f"{machine}_{phase}_q1_s"] = scale * low
+                    row[f"{machine}_{phase}_q3_s"] = scale * high
         rows.append(row)
-    short = {
-        "device": "Dev.",
-        "edge": "Edge",
-        "server": "Srv.",
-        "forward": "fwd",
-        "backward": "bwd",
-    }
-    columns = [
-        Column(f"{m}_{p}_s", f"{short[m]} {short[p]}", "seconds")
-        for m in cost.machines
-        for p in phases
-    ]
-    subject = (
-        "group of layers, and the size of its last output"
-        if study.is_grouped
-        else "layer, and the size of its output"
-    )
+    columns = [Column("layer", "Layer")]
+    for machine, phase in itertools.product(cost.machines, phases):
+        columns.append(
+            Column(f"{machine}_{phase}_s", f"{_SHORT[machine]} {_SHORT[phase]}", "seconds")
+        )
+    columns.append(Column("output_bytes", "Output", "bytes"))
+    subject = "layer, and the size of its output"
+    if study.is_grouped:
+        subject = "group of layers, and the size of its last output"
     caption = f"The {' and '.join(phases)} time of each {subject}. {provenance(study)}"
-    return Table(
-        caption,
-        [Column("layer", "Layer"), *columns, Column("output_bytes", "Output", "bytes")],
-        rows,
-    )
+    return Table(caption, columns, rows)
 
 
 def regions(study: Study) -> Table:
     """The sweep."""
-    table = sweep_table(study.sweep)
-    return Table(
-        f"{study.case.name}: the best cut at each uplink, predicted. {sweep_terms(study)}",
-        table.columns,
-        table.data,
-    )
+    caption = f"{study.case.name}: the best cut at each uplink, predicted. {sweep_terms(study)}"
+    return replace(sweep_table(study.sweep), caption=caption)
 
 
 def sweep_terms(study: Study) -> str:
     """What a sweep varies beside the uplink, and what it holds fixed."""
     link = study.recipe.links[0]
-    deadline = " The deadline is left out." * (study.recipe.options.deadline_s is not None)
+    deadline = "" if study.recipe.options.deadline_s is None else " The deadline is left out."
     ratio = link.downlink_bps / link.uplink_bps
     return (
         f"The downlink changes with the uplink, and is {short_number(ratio)} times it throughout. "
@@ -153,16 +141,8 @@ def front(study: Study) -> Table:
         for answer, plans in zip(study.answers, study.fronts, strict=True)
         for plan in plans
     ]
-    thinned = (
-        ""
-        if study.problem.search.cut_list
-        else " Cuts within a tenth of the span in latency of a listed one are left out."
-    )
-    caption = (
-        f"Cuts that no other beats in both predicted latency and modelled device energy.{thinned}"
-    )
-    return Table(
-        caption,
-        [Column("link", "Link"), Column("cut", "Cut"), OBJECTIVES["latency"], OBJECTIVES["energy"]],
-        rows,
-    )
+    caption = "Cuts that no other beats in both predicted latency and modelled device energy."
+    if not study.problem.search.cut_list:
+        caption += " Cuts within a tenth of the span in latency of a listed one are left out."
+    names = [Column("link", "Link"), Column("cut", "Cut")]
+    return Table(caption, [*names, OBJECTIVES["latency"], OBJECTIVES["energy"]], rows)

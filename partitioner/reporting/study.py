@@ -31,6 +31,7 @@ _FRONT_RESOLUTION = 0.1
 class Answer(NamedTuple):
     """The best plan at one link, and those to compare it with; None where one cannot be had."""
 
+    workload: str
     link_name: str
     best: Plan
     baselines: dict[str, Plan | None]
@@ -47,19 +48,18 @@ class Study:
     def __init__(self, case: Case, recipe: Recipe) -> None:
         self.case = case
         self.recipe = recipe
-        self.problem = Problem.of(case.device, case.server, case.edge, recipe.options)
+        self.problem = Problem(case.device, case.server, case.edge, recipe.options)
         self.graph = self.problem.cost.graph
         count = len(self.graph.nodes)
         self.stride = 1 if count <= _MOST_CUT_POINTS else count // _SAMPLED_CUT_POINTS
-        self.answers = [
-            self._answer(*pair) for pair in zip(link_names(recipe.links), recipe.links, strict=True)
-        ]
+        self.answers = list(map(self._answer, link_names(recipe.links), recipe.links))
 
     def _answer(self, name: str, link: Link) -> Answer:
         best = self.problem.best(link)
         chain = self.problem.varied(single_tensor=True).best_if_any(link)
-        others = (*self.problem.unsplit(link), chain)
-        return Answer(name, best, dict(zip(BASELINES, others, strict=True)))
+        unsplit = self.problem.unsplit_plans(link)
+        others = (unsplit.get("device"), unsplit.get("server"), chain)
+        return Answer(self.case.name, name, best, dict(zip(BASELINES, others, strict=True)))
 
     @cached_property
     def groups(self) -> list[Group]:

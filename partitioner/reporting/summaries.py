@@ -1,15 +1,14 @@
 """Plans, sweeps and verifications as tables and as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from partitioner.core.link import Link
 from partitioner.core.options import Options
-from partitioner.core.plan import Plan, RunnerUp, Sweep, TracePlan
+from partitioner.core.plan import Plan, RateTracePlan, RunnerUp, Sweep
 from partitioner.core.profile import LARGE_DRIFT
-from partitioner.core.tabular import Row
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
 from partitioner.core.verification import Verification
-from partitioner.reporting.table import Column, Kind, Table, format_value, short_number
+from partitioner.reporting.table import Column, Table, format_value, short_number
 
 OBJECTIVES: dict[str, Column] = {
     "latency": Column("total_s", "Total", "seconds"),
@@ -18,36 +17,35 @@ OBJECTIVES: dict[str, Column] = {
 }
 
 
-def plan_row(plan: Plan) -> Row:
-    """A plan's numbers, with all that is not computing as `transfer_s`."""
-    return plan.rows()[0] | {"transfer_s": plan.transfer_s}
-
-
 def plans_table(caption: str, plans: Sequence[Plan], best: Plan | None = None) -> Table:
     """One row for each plan, with the columns that their options call for."""
     first = plans[0]
     columns = [Column("cut", "Cut"), Column("device_s", "Device", "seconds")]
-    columns += [Column("transfer_s", "Transfer", "seconds")]
-    columns += [Column("edge_s", "Edge", "seconds")] * ("edge" in first.sources)
-    columns += [
-        Column("server_s", "Server", "seconds"),
-        OBJECTIVES["latency"],
-        Column("up_bytes", "Sent", "bytes"),
-    ]
-    columns += [OBJECTIVES["energy"]] * (first.energy_j is not None)
-    columns += [OBJECTIVES["throughput"]] * (first.options.objective == "throughput")
-    columns += [Column("epoch_s", "Epoch", "seconds")] * (first.epoch_s is not None)
-    columns += [Column("device_memory_bytes", "Memory", "bytes")] * (
-        first.options.memory_limit_bytes is not None
-    )
-    rows = [
-        plan_row(plan)
-        | {"remark": "best" if best and plan.stages == best.stages else "; ".join(plan.violations)}
-        for plan in plans
-    ]
-    return Table(
-        caption, columns + [Column("remark", "")] * any(row["remark"] for row in rows), rows
-    )
+    columns.append(Column("transfer_s", "Transfer", "seconds"))
+    if "edge" in first.sources:
+        columns.append(Column("edge_s", "Edge", "seconds"))
+    columns.append(Column("server_s", "Server", "seconds"))
+    columns += [OBJECTIVES["latency"], Column("up_bytes", "Sent", "bytes")]
+    if first.energy_j is not None:
+        columns.append(OBJECTIVES["energy"])
+    if first.options.objective == "throughput":
+        columns.append(OBJECTIVES["throughput"])
+    if first.epoch_s is not None:
+        columns.append(Column("epoch_s", "Epoch", "seconds"))
+    if first.options.memory_limit_bytes is not None:
+        columns.append(Column("device_memory_bytes", "Memory", "bytes"))
+    rows = []
+    for plan in plans:
+        remark = "best" if best and plan.stages == best.stages else "; ".join(plan.violations)
+        rows.append(plan.rows()[0] | {"transfer_s": plan.transfer_s, "remark": remark})
+    if any(row["remark"] for row in rows):
+        columns.append(Column("remark", ""))
+    return Table(caption, columns, rows)
+
+
+def _with_remarks(table: Table, remarks: Iterable[str]) -> Table:
+    rows = [row | {"remark": remark} for row, remark in zip(table.data, remarks, strict=True)]
+    return Table(table.caption, [*table.columns, Column("remark", "")], rows)
 
 
 def sweep_table(sweep: Sweep) -> Table:
@@ -65,22 +63,22 @@ def sweep_lines(sweep: Sweep) -> list[str]:
     """All that `partitioner sweep` says."""
     plans = [region.plan for region in sweep.regions]
     link = plans[0].link
-    table = sweep_table(sweep)
-    rows = [row | {"remark": _remark(plan)} for row, plan in zip(table.data, plans, strict=True)]
+    table = _with_remarks(sweep_table(sweep), map(_remark, plans))
     shape = (
         f"downlink {link.downlink_bps / link.uplink_bps:g}× the uplink, "
         f"{format_seconds(link.rtt_s)} round trip"
     )
-    notes = [note for note in plans[0].notes if " leave" not in note]
-    text = Table(table.caption, [*table.columns, Column("remark", "")], rows).to_text()
-    return [*source_lines(plans[0]), f"  {'link:':8}{shape}", "", text, *[""] * bool(notes), *notes]
+    lines = [*source_lines(plans[0]), f"  {'link:':8}{shape}", "", table.to_text()]
+    # What leaves the device differs from region to region.
+    notes = plans[0].notes_without("raw_input", "labels")
+    return [*lines, "", *notes] if notes else lines
 
 
 def _remark(plan: Plan) -> str:
-    said = ["the raw input leaves the device"] * any(
-        n.startswith("The raw input") for n in plan.notes
-    )
-    return "; ".join(said + ([f"gap {plan.gap:.2%} ({plan.status})"] if plan.gap else []))
+    said = ["the raw input leaves the device"] if "raw_input" in plan.note_kinds else []
+    if plan.gap:
+        said.append(f"gap {plan.gap:.2%} ({plan.status})")
+    return "; ".join(said)
 
 
 def verification_table(result: Verification) -> Table:
@@ -98,7 +96,10 @@ def verification_table(result: Verification) -> Table:
         ]
     rows = result.rows()
     for row in rows:
-        row["cut"] += " (chosen)" * row["chosen"] + " (not allowed)" * (not row["allowed"])
+        if row["chosen"]:
+            row["cut"] += " (chosen)"
+        if not row["allowed"]:
+            row["cut"] += " (not allowed)"
     caption = f"Predicted (P) against measured (M) step time. {verification_link(result)}"
     return Table(caption, [*columns, Column("output_error", "Output diff.", "small")], rows)
 
@@ -142,15 +143,6 @@ def source_lines(plan: Plan) -> list[str]:
     return [f"{plan.model}, {plan.mode}", *sources]
 
 
-def link_lines(plan: Plan) -> list[str]:
-    """The link of each hop."""
-    onward = plan.options.edge_link
-    return [
-        f"  {'link:':8}{plan.link.describe()}",
-        *([f"  {'onward:':8}{onward.describe()}"] if onward else []),
-    ]
-
-
 def for_objective(options: Options) -> str:
     """What follows "the best cut", where that is not simply the fastest."""
     return "" if options.objective == "latency" else f" for {options.objective}"
@@ -167,67 +159,61 @@ def verdict(plan: Plan) -> str:
             f"Best cut found{aim}: {cut} (the time limit stopped the search; the gap is "
             f"{plan.gap:.2%})"
         )
-    return f"Best cut{aim}: {cut}" + (
-        f" (proven within {format_number(100 * plan.gap, 1)}%)" if plan.gap else ""
-    )
+    proof = f" (proven within {format_number(100 * plan.gap, 1)}%)" if plan.gap else ""
+    return f"Best cut{aim}: {cut}{proof}"
 
 
 def plan_lines(plan: Plan) -> list[str]:
     """All that `partitioner plan` says about one plan."""
-    lines = [*source_lines(plan), *link_lines(plan), "", verdict(plan)]
+    lines = [*source_lines(plan), f"  {'link:':8}{plan.link.describe()}"]
+    if onward := plan.options.edge_link:
+        lines.append(f"  {'onward:':8}{onward.describe()}")
+    lines += ["", verdict(plan)]
     for crossing in plan.crossing:
-        back = f", and {format_bytes(crossing.gradient_bytes)} of gradient back" * bool(
-            crossing.gradient_bytes
-        )
-        lines.append(
-            f"  {crossing.source} to {crossing.destination}: {crossing.tensor}, "
-            f"{format_bytes(crossing.size_bytes)}{back}"
-        )
+        size = format_bytes(crossing.size_bytes)
+        if crossing.gradient_bytes:
+            size += f", and {format_bytes(crossing.gradient_bytes)} of gradient back"
+        lines.append(f"  {crossing.source} to {crossing.destination}: {crossing.tensor}, {size}")
+    lines += ["", "Predicted time for one step"]
+    for name, time_s, remark in _times(plan):
+        lines.append(f"  {name:18}{format_value(time_s, 'seconds'):>9}  {remark}".rstrip())
+    said = [*_other_figures(plan), *plan.notes]
+    return [*lines, "", *said] if said else lines
+
+
+def _times(plan: Plan) -> Iterator[tuple[str, float | None, str]]:
+    """Each part of a step, the total and the baselines, with a remark on each."""
     counts = {m: sum(len(s.nodes) for s in plan.stages if s.machine == m) for m in plan.sources}
     # The times up and down are those of both hops, and the bytes those of the first.
     hop = " on the first hop" if "edge" in counts else ""
-    parts: list[tuple[str, float | None, str]] = [
-        ("device", plan.device_s, f"{counts['device']} nodes"),
-        ("up", plan.up_s, format_bytes(plan.up_bytes) + hop),
-        *([("edge", plan.edge_s, f"{counts['edge']} nodes")] if "edge" in counts else []),
-        ("server", plan.server_s, f"{counts['server']} nodes"),
-        ("down", plan.down_s, format_bytes(plan.down_bytes) + hop),
-        *([("round trip", plan.round_trip_s, "")] * bool(plan.round_trip_s)),
-        *([("packing", plan.packing_s, "")] * bool(plan.packing_s)),
-        ("total", plan.total_s, ""),
-    ]
+    yield "device", plan.device_s, f"{counts['device']} nodes"
+    yield "up", plan.up_s, format_bytes(plan.up_bytes) + hop
+    if "edge" in counts:
+        yield "edge", plan.edge_s, f"{counts['edge']} nodes"
+    yield "server", plan.server_s, f"{counts['server']} nodes"
+    yield "down", plan.down_s, format_bytes(plan.down_bytes) + hop
+    if plan.round_trip_s:
+        yield "round trip", plan.round_trip_s, ""
+    if plan.packing_s:
+        yield "packing", plan.packing_s, ""
+    yield "total", plan.total_s, ""
     baselines_s = {"device": plan.baselines.all_device_s, "server": plan.baselines.all_server_s}
     for machine, baseline_s in baselines_s.items():
-        parts.append((f"all on the {machine}", baseline_s, _against(plan, machine, baseline_s)))
-    lines += ["", "Predicted time for one step"]
-    lines += [
-        f"  {name:18}{format_value(s, 'seconds'):>9}  {remark}".rstrip()
-        for name, s, remark in parts
-    ]
-    extras: list[tuple[str, float | None, Kind]] = [
-        (
-            "If a client overlapped its steps, one would end every",
-            plan.step_s if plan.options.objective == "throughput" else None,
-            "seconds",
-        ),
-        (
-            f"One epoch of {plan.options.epoch_samples} samples, a step at a time, takes",
-            plan.epoch_s,
-            "seconds",
-        ),
-        ("The device's energy for one step is", plan.energy_j, "joules"),
-        (
-            "The device's tensors peak at",
-            plan.device_memory_bytes if plan.options.memory_limit_bytes else None,
-            "bytes",
-        ),
-    ]
-    said = [
-        f"{start} {format_value(value, kind)}."
-        for start, value, kind in extras
-        if value is not None
-    ]
-    return lines + [""] * bool(said or plan.notes) + said + list(plan.notes)
+        yield f"all on the {machine}", baseline_s, _against(plan, machine, baseline_s)
+
+
+def _other_figures(plan: Plan) -> Iterator[str]:
+    options = plan.options
+    if options.objective == "throughput":
+        step = format_seconds(plan.step_s)
+        yield f"If a client overlapped its steps, one would end every {step}."
+    if plan.epoch_s is not None:
+        epoch = format_seconds(plan.epoch_s)
+        yield f"One epoch of {options.epoch_samples} samples, a step at a time, takes {epoch}."
+    if plan.energy_j is not None:
+        yield f"The device's energy for one step is {format_value(plan.energy_j, 'joules')}."
+    if options.memory_limit_bytes:
+        yield f"The device's tensors peak at {format_value(plan.device_memory_bytes, 'bytes')}."
 
 
 def _against(plan: Plan, machine: str, baseline_s: float | None) -> str:
@@ -261,11 +247,10 @@ def runners_up_table(runners_up: Sequence[RunnerUp]) -> Table:
     """The next-best cuts."""
     table = plans_table("Runners-up", [runner.plan for runner in runners_up])
     words = {True: "ties within the noise", False: "", None: "no samples to judge noise by"}
-    rows = [row | {"remark": words[r.tied]} for row, r in zip(table.data, runners_up, strict=True)]
-    return Table(table.caption, [*table.columns, Column("remark", "")], rows)
+    return _with_remarks(table, (words[runner.tied] for runner in runners_up))
 
 
-def trace_lines(result: TracePlan) -> list[str]:
+def rate_trace_lines(result: RateTracePlan) -> list[str]:
     """The fixed cut, and what planning again would gain."""
     kind = OBJECTIVES[result.fixed.options.objective].kind
     among = "" if result.fixed.status == "optimal" else " of those tried"

@@ -13,7 +13,7 @@ from partitioner.core.profile import Machine, Profile
 from partitioner.core.verification import Verification
 from partitioner.hardware.machine import choose_device, describe_machine, set_threads
 from partitioner.introspection.sandbox import Sandbox
-from partitioner.planning.api import pose
+from partitioner.planning.planner import Planner
 from partitioner.planning.problem import Problem
 from partitioner.profiling.progress import ProgressLine
 from partitioner.runtime.traced import TracedWorkload
@@ -46,7 +46,7 @@ def verify(
     if not isinstance(model, str):
         raise PartitionerError("verify builds the model by name: model='file.py:name'.")
     link = as_link(link)
-    problem = pose(device, server, **options)
+    problem = Planner(device, server, **options).problem
     own, other = _check_verifiable(problem)
     if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
         raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
@@ -95,12 +95,12 @@ def _check_verifiable(problem: Problem) -> tuple[Machine, Machine]:
         )
     machines = []
     for side, profile in problem.cost.profiles.items():
-        if profile.machine is None or profile.scale != 1:
+        if profile.real_machine is None:
             raise PartitionerError(
                 f"The {side}'s profile is {profile.describe()}, so no machine here takes those "
                 "times. verify needs unscaled profiles, measured on the machines that it runs on."
             )
-        machines.append(profile.machine)
+        machines.append(profile.real_machine)
     return machines[0], machines[1]
 
 
@@ -115,6 +115,6 @@ def _candidates(
         inner = [inner[(2 * k + 1) * len(inner) // (2 * count)] for k in range(count)]
     unsplit = [plan for plan in points if not plan.is_split and not plan.violations]
     if not allowed_only:
-        unsplit = [plan for plan in problem.unsplit(best.link) if plan]
+        unsplit = list(problem.unsplit_plans(best.link).values())
     distinct = {plan.device_nodes: plan for plan in (*unsplit, *inner, best)}
     return sorted(distinct.values(), key=lambda plan: len(plan.device_nodes))

@@ -64,7 +64,9 @@ def times_s(name, folder):
     found = {"`profile`": seconds(command("profile", name, *sampling, "-o", path))}
     server, work = pt.load(path), pt.workload(name)
     device, middle = server.scaled(10), server.graph.nodes[len(server.graph.nodes) // 2].name
-    trace = pt.import_trace(DATA / "links/ATT-LTE-driving-2016.up")
+    rate_trace = pt.import_trace(DATA / "links/ATT-LTE-driving-2016.up")
+    planner = pt.Planner(device, server)
+    planner.plan("wifi")
     actions = {
         "`profile-all`, inference": command(
             "profile-all", name, *sampling, "--mode=inference", "-o", folder / "all"
@@ -85,20 +87,20 @@ def times_s(name, folder):
         "`pt.split`": partial(pt.split, work.model, work.args, at=middle),
         "`pt.profile`": partial(pt.profile, work, repeats=10, device="cpu"),
         "`pt.load`": partial(pt.load, path),
-        "`pt.plan`, first call": partial(pt.plan, device, server, "wifi"),
-        "`pt.plan`, another link": partial(pt.plan, device, server, "4g"),
-        "`pt.plan_all`": partial(pt.plan_all, device, server, "wifi"),
-        "`pt.sweep`": partial(pt.sweep, device, server),
-        "`pt.holding_range`": partial(pt.holding_range, device, server, "wifi"),
-        "`pt.runners_up`": partial(pt.runners_up, device, server, "wifi"),
+        "`pt.plan`": partial(pt.plan, device, server, "wifi"),
+        "`planner.plan`, another link": partial(planner.plan, "4g"),
+        "`planner.plan_all`": partial(planner.plan_all, "wifi"),
+        "`planner.sweep`": planner.sweep,
+        "`planner.holding_range`": partial(planner.holding_range, "wifi"),
+        "`planner.runners_up`": partial(planner.runners_up, "wifi"),
         "`pt.pareto_front`": partial(pt.pareto_front, device, server, "wifi", **POWERS),
-        "`pt.plan_trace`": partial(pt.plan_trace, device, server, trace),
+        "`planner.plan_trace`": partial(planner.plan_trace, rate_trace),
         "`pt.export_table`": partial(pt.export_table, server, table),
         "`pt.import_profile`": partial(pt.import_profile, table),
         "`pt.report`, saved": lambda: pt.report(device, server, "wifi").save(report),
     }
     if len(server.graph.nodes) > MAX_CUT_POINTS:
-        del actions["`plan --all`"], actions["`pt.plan_all`"]
+        del actions["`plan --all`"], actions["`planner.plan_all`"]
     found |= {key: seconds(action) for key, action in actions.items()}
     with ExitStack() as stack:
         addresses = []

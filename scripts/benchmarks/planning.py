@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import networkx as nx
-from common import DATA, heading, in_turns, row, seconds
+from common import DATA, heading, in_turns, median_s, row, seconds
 from scipy.stats import gmean
 
 import partitioner as pt
@@ -65,33 +65,30 @@ def flow_network(device, server, link):
     return network
 
 
-def plan_each(device, server, links):
-    return [pt.plan(device, server, link) for link in links]
+def plan_each(planner, links):
+    return [planner.plan(link) for link in links]
 
 
 def against_networkx(name, server):
     device = device_for(server, 20)
     first_s = seconds(lambda: pt.plan(device, server, random_link()))
+    planner = pt.Planner(device, server)
+    planner.plan(random_link())
     plans_s, solves_s = [], []
     for _ in range(5):
         links = [random_link() for _ in range(LINKS_IN_A_ROW)]
         network = flow_network(device, server, links[0])
         solves_s.append(seconds(partial(nx.minimum_cut, network, "device", "server")))
-        plans_s.append(seconds(partial(plan_each, device, server, links)) / len(links))
-    plan, flow_s = (
-        pt.plan(device, server, links[0]),
-        nx.minimum_cut_value(network, "device", "server") / 1e9,
-    )
+        plans_s.append(seconds(partial(plan_each, planner, links)) / len(links))
+    plan = planner.plan(links[0])
+    flow_s = nx.minimum_cut_value(network, "device", "server") / 1e9
     expected_s = min(flow_s + links[0].rtt_s, plan.baselines.all_device_s)
     assert math.isclose(
         plan.total_s - plan.packing_s, expected_s, rel_tol=0.02 if server.wire else 1e-5
     )
     ratios = [solve_s / plan_s for solve_s, plan_s in zip(solves_s, plans_s, strict=True)]
-    # New profile objects each time, so that nothing is remembered.
-    fresh = [device_for(server, 20) for _ in range(3)]
-    sweep_s = sorted(seconds(partial(pt.sweep, own, server, "1kbps", "100Gbps")) for own in fresh)[
-        1
-    ]
+    sweep = partial(pt.sweep, device, server, "1kbps", "100Gbps")
+    sweep_s = median_s(sweep, runs=3, warmup=0)
     figures = (gmean(solves_s), gmean(plans_s), first_s, sweep_s)
     row(
         name,

@@ -32,6 +32,31 @@ def test_a_version_1_profile_learns_which_nodes_share_state():
     assert "c" in pt.plan(profile.scaled(1e6), profile, "wifi", private="x").device_nodes
 
 
+def test_a_version_1_plan_learns_what_version_2_states():
+    plan = pt.load(STORED / "plan-1.json")
+    assert (plan.note_kinds, plan.device_type) == (("raw_input", "scale", "caveat", "caveat"), None)
+
+
+@pytest.mark.parametrize(
+    ("source", "device_type"),
+    [
+        ("measured on AMD EPYC, 1 thread", "cpu"),
+        ("measured on Apple M2, 8 threads", "cpu"),
+        ("measured on Apple M2 GPU", "mps"),
+        ("measured on NVIDIA H100", "cuda"),
+        ("measured on NVIDIA H100, scaled ×2", None),
+        ("imported", None),
+    ],
+)
+def test_a_version_1_plan_learns_its_device_type(tmp_path, source, device_type):
+    stored = json.loads((STORED / "plan-1.json").read_text("utf-8"))
+    stored["sources"]["device"] = source
+    stored["notes"] = ["The labels leave the device.", "scaled_attn stays whole: it leaves state."]
+    (tmp_path / "p.json").write_text(json.dumps(stored))
+    plan = pt.load(tmp_path / "p.json")
+    assert (plan.device_type, plan.note_kinds) == (device_type, ("labels", "caveat"))
+
+
 def test_a_version_1_file_that_cannot_be_migrated_is_called_damaged(tmp_path):
     stored = json.loads((STORED / "profile-1-state.json").read_text())
     stored["graph"]["ties"] = [7]

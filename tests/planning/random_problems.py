@@ -2,10 +2,13 @@
 
 import itertools
 import math
+from functools import partial
 
 from partitioner.core.graph import Graph, Node, State, Tensor, Tie
 from partitioner.core.link import Link, Radio
-from partitioner.core.profile import Profile, Timing
+from partitioner.core.memory import Block, Memory
+from partitioner.core.profile import Packing, Profile, Timing, WireCost
+from tests.planning.memory_simulation import peak_bytes
 
 
 def log_uniform(rng, low, high):
@@ -47,16 +50,41 @@ def random_graph(rng, training, most_nodes, wide):
     return Graph(tuple(nodes), tuple(tensors), tuple(outputs), tuple(ties), states=tuple(states))
 
 
+def random_wire(rng):
+    sizes_bytes = (30_000, 100_000, 400_000)
+    send_s, receive_s = (tuple(log_uniform(rng, 1e-3, 0.2) for _ in sizes_bytes) for _ in range(2))
+    return WireCost(log_uniform(rng, 1e-3, 0.1), {"fp32": Packing(sizes_bytes, send_s, receive_s)})
+
+
+def random_memory(rng, graph, training):
+    moments = range(len(graph.nodes) * (3 if training else 1))
+    blocks = []
+    for _ in range(2 * len(graph.nodes)):
+        first, last = sorted(rng.choices(moments, k=2))
+        holders = tuple(rng.sample(range(len(graph.nodes)), rng.choice([1, 2])))
+        blocks.append(Block("live", rng.randrange(10**6), first, last, holders))
+    working_bytes = tuple(rng.randrange(10**6) for _ in moments)
+    return Memory(tuple(blocks), working_bytes, tuple(rng.choices(moments, k=len(graph.tensors))))
+
+
 def random_profiles(rng, machines, *, training=None, most_nodes=8):
     training = rng.random() < 0.5 if training is None else training
     wide = rng.random() < 0.5
     graph = random_graph(rng, training, most_nodes, wide)
 
+    is_corrected = rng.random() < 0.5
+    has_wire = rng.random() < 0.5
+    memory = random_memory(rng, graph, training) if rng.random() < 0.5 else None
+
     def timing(position):
         if position == 0 and rng.random() < 0.03:
             return None
         low, high = (1e-6, 3600) if wide else (0.01 / 4**position, 0.5 / 3**position)
-        return Timing(*(log_uniform(rng, low, high) for _ in range(3 if training else 1)))
+        phases_s = [log_uniform(rng, low, high) for _ in range(3 if training else 1)]
+        if not is_corrected:
+            return Timing(*phases_s)
+        head_s, tail_s = (sum(phases_s) * rng.uniform(0.5, 2) for _ in range(2))
+        return Timing(*phases_s, head_s=head_s, tail_s=tail_s)
 
     mode = "training" if training else "inference"
     return [
@@ -65,7 +93,9 @@ def random_profiles(rng, machines, *, training=None, most_nodes=8):
             mode=mode,
             source="imported",
             graph=graph,
-            timings=(Timing(0.01), *(timing(position) for _ in graph.nodes[1:])),
+            timings=(Timing(0.01 / 2**position), *(timing(position) for _ in graph.nodes[1:])),
+            wire=random_wire(rng) if has_wire and rng.random() < 0.8 else None,
+            memory=memory,
         )
         for position in range(machines)
     ]
@@ -110,6 +140,23 @@ def nodes_that_see_label_gradients(graph, node):
     return found
 
 
+def node_s(timing, is_on_device):
+    corrected_s = timing.head_s if is_on_device else timing.tail_s
+    return corrected_s or timing.forward_s + timing.backward_s + timing.update_s
+
+
+def packing_s(profile, side, size_bytes):
+    """Straight lines between the sizes that were timed, level below them, in proportion above."""
+    if profile.wire is None:
+        return 0.0
+    packing = profile.wire.packing["fp32"]
+    points = list(zip(packing.sizes_bytes, getattr(packing, side), strict=True))
+    for (small, small_s), (large, large_s) in itertools.pairwise(points):
+        if size_bytes <= large:
+            return small_s + (large_s - small_s) * max(0, size_bytes - small) / (large - small)
+    return large_s * size_bytes / large
+
+
 def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)):
     """One dict of figures for each valid assignment of nodes to stages."""
     graph = profiles[0].graph
@@ -140,27 +187,46 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
             continue
         seen.add(where)
         work = [
-            sum(p.timings[n].total_s for n, own in enumerate(where) if own == m)
+            sum(node_s(p.timings[n], m == 0) for n, own in enumerate(where) if own == m)
             for m, p in enumerate(profiles)
         ]
-        up, down = [0.0] * len(links), [0.0] * len(links)
         counts = [0] * (2 * len(links))
+        # Each message's sender, receiver and size, and the tensors that pass the device's link.
+        messages = []
+        went_up, came_down = set(), set()
         for index, tensor in enumerate(graph.tensors):
             source = 0 if tensor.producer is None else where[tensor.producer]
             targets = [source] + [where[n] for n in graph.consumers[index]]
             if index in results:
                 targets.append(0)
-            bits = 8 * tensor.size_bytes
             for hop in range(source, max(targets)):
-                up[hop] += bits / links[hop].uplink_bps
-                down[hop] += tensor.needs_gradient * bits / links[hop].downlink_bps
+                messages.append((hop, hop + 1, tensor.size_bytes))
+                if tensor.needs_gradient:
+                    messages.append((hop + 1, hop, tensor.size_bytes))
                 counts[hop] += tensor.name != "labels"
             for hop in range(min(targets), source):
-                down[hop] += bits / links[hop].downlink_bps
+                messages.append((hop + 1, hop, tensor.size_bytes))
+                if u_shape and tensor.needs_gradient:
+                    messages.append((hop, hop + 1, tensor.size_bytes))
                 if u_shape:
-                    up[hop] += tensor.needs_gradient * bits / links[hop].uplink_bps
                     counts[-1 - hop] += 1
-        trips = sum(link.rtt_s for link in links[: max(where)]) * (2 if u_shape else 1)
+            if source == 0 < max(targets):
+                went_up.add(index)
+            if source > 0 == min(targets):
+                came_down.add(index)
+        up, down = [0.0] * len(links), [0.0] * len(links)
+        for sender, receiver, size_bytes in messages:
+            work[sender] += packing_s(profiles[sender], "send_s", size_bytes)
+            work[receiver] += packing_s(profiles[receiver], "receive_s", size_bytes)
+            if sender < receiver:
+                up[sender] += 8 * size_bytes / links[sender].uplink_bps
+            else:
+                down[receiver] += 8 * size_bytes / links[receiver].downlink_bps
+        trips = 0.0
+        for hop, _call in itertools.product(range(max(where)), range(2 if u_shape else 1)):
+            trips += links[hop].rtt_s
+            for end in (hop, hop + 1):
+                work[end] += profiles[end].wire.call_s if profiles[end].wire else 0.0
         waiting = sum(work[1:] + up[1:] + down[1:]) + trips
         # Every client's step passes through the one edge, its one link onward, and the one server.
         shared = [clients * s for s in work[1:] + up[1:] + down[1:]]
@@ -174,6 +240,9 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
             + down[0] * (radio.alpha_down * link.downlink_bps / 1e6 + radio.beta) / 1e3
             + powers[1] * waiting,
             "tensors": max(counts),
+            "peak_bytes": partial(
+                peak_bytes, profiles[0], where, went_up, came_down, results, u_shape
+            ),
             "device_s": work[0],
             "up_bits": up[0] * link.uplink_bps,
             "wait_s": waiting,

@@ -6,7 +6,6 @@ from scipy import optimize
 from scipy.optimize import Bounds, OptimizeResult
 
 import partitioner as pt
-from partitioner.planning.api import pose
 from partitioner.planning.solvers import branch_and_bound, milp, search
 from tests.planning.random_problems import (
     every_cut,
@@ -54,8 +53,7 @@ def check_combination(seed, objective, machines, u_shape):
     if machines == 3:
         options |= {"edge": profiles[1], "edge_link": links[1]}
     if cuts and rng.random() < 0.4:
-        rules = pose(profiles[0], profiles[-1], **options).rules
-        peaks = [rules.device_use(np.array(cut["where"], np.int8)).max() for cut in cuts]
+        peaks = [cut["peak_bytes"]() for cut in cuts]
         limit = options["memory_limit"] = rng.choice(peaks)
         cuts = [cut for cut, peak in zip(cuts, peaks, strict=True) if peak <= limit]
     if cuts and rng.random() < 0.4:
@@ -156,12 +154,13 @@ def test_pareto_front(solver):
         assert [plan.energy_j for plan in front] == close([j for _, j in expected]), seed
 
 
-@pytest.mark.parametrize("private", [(), ("labels",)])
-def test_cut_points_are_valid_cuts_at_their_true_price(private):
+@pytest.mark.parametrize(("training", "private"), [(False, ()), (True, ()), (True, ("labels",))])
+def test_cut_points_are_valid_cuts_at_their_true_price_and_memory(training, private):
     for seed in range(40):
         rng = random.Random(seed)
-        profiles, link = random_profiles(rng, 2, training=True, most_nodes=6), random_link(rng)
-        prices = {c["where"]: c["latency"] for c in every_cut(profiles, [link], private=private)}
+        profiles, link = random_profiles(rng, 2, training=training, most_nodes=6), random_link(rng)
+        cuts = {cut["where"]: cut for cut in every_cut(profiles, [link], private=private)}
         for plan in pt.plan_all(*profiles, link, private=private):
             where = tuple(int(n.name not in plan.device_nodes) for n in profiles[0].graph.nodes)
-            assert plan.total_s == close(prices[where]), seed
+            assert plan.total_s == close(cuts[where]["latency"]), seed
+            assert plan.device_memory_bytes == cuts[where]["peak_bytes"](), seed

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import partitioner as pt
-from partitioner.planning.api import pose_trace
+from partitioner.planning.rate_traces import RateTraceProblem
 from tests.planning.random_problems import every_cut, random_link, random_profiles
 
 POWERS = {"compute_power": 4, "idle_power": 1}
@@ -15,7 +15,7 @@ STARTS_IN_A_SECOND = 100
 
 
 def sending_s(rates_bps, start_s, bits):
-    """Each rate lasts for one second, and the trace repeats."""
+    """Each rate lasts for one second, and the rates repeat."""
     if not bits:
         return 0.0
     laps = max(0, bits // sum(rates_bps) - 1)
@@ -68,12 +68,19 @@ def row_of(plan, cuts, graph):
     return [cut["where"] for cut in cuts].index(where)
 
 
+def rate_trace_problem(
+    device, server, uplink, downlink, *, rtt, radio, downlink_ratio=1, **options
+):
+    link = pt.Link(1, downlink_ratio, rtt, radio=radio)
+    return RateTraceProblem(pt.Planner(device, server, **options).problem, link, uplink, downlink)
+
+
 @pytest.mark.parametrize(("column", "objective"), [(0, "latency"), (1, "energy")])
 def test_the_best_fixed_cut_and_its_runners_up(column, objective):
     for seed in range(30):
         question, options, cuts, figures = random_case(seed)
         values = figures[:, :, column]
-        problem = pose_trace(*question, objective=objective, **options)
+        problem = rate_trace_problem(*question, objective=objective, **options)
         result = problem.best()
         assert result.fixed.status == "optimal"
         found = [result.fixed, *(runner.plan for runner in problem.runners_up(2))]
@@ -87,12 +94,12 @@ def test_the_best_fixed_cut_and_its_runners_up(column, objective):
 
 
 @pytest.mark.parametrize("options", [{}, {"private": ["labels"]}])
-def test_every_cut_is_priced_along_the_trace(options):
+def test_every_cut_is_priced_along_the_rate_trace(options):
     for seed in range(15):
         question, keywords, cuts, figures = random_case(seed, **options)
         if not cuts:
             continue
-        problem = pose_trace(*question, **keywords)
+        problem = rate_trace_problem(*question, **keywords)
         means = figures.mean(axis=1)
         front = problem.pareto_front()
         for plan in (problem.best().fixed, *problem.cut_points(), *front):

@@ -10,7 +10,7 @@ import partitioner as pt
 from partitioner.core.units import format_bytes
 from partitioner.reporting.api import remake
 from partitioner.reporting.study import link_names
-from partitioner.reporting.summaries import verification_lines
+from partitioner.reporting.summaries import sweep_lines, verification_lines
 
 STORED = Path(__file__).parents[1] / "stored"
 ALEXNET = "epyc-2-threads/alexnet-training-b8"
@@ -107,3 +107,25 @@ def test_saved_inputs_with_a_batch_that_was_not_measured_give_the_right_epoch(tm
     (tmp_path / "inputs.json").write_text(json.dumps(inputs))
     (row,) = remake(tmp_path).tables["best"].data
     assert row["epoch_s"] == pytest.approx(80 * row["total_s"])
+
+
+@pytest.mark.parametrize("name", ["scaled_attn", "leaves", "The raw input"])
+def test_a_caveat_is_kept_whatever_its_words(name):
+    server = pt.load(ALEXNET)
+    caveat = f"{name} stays whole, and so does the {name} beside it."
+    server = replace(server, graph=replace(server.graph, notes=(caveat,)))
+    device = server.scaled(20)
+    methods = pt.report(device, server, "wifi", private="input").methods
+    assert caveat in methods
+    assert "labels leave" not in methods and "a what-if, not a measurement" not in methods
+    lines = sweep_lines(pt.sweep(device, server, private="input"))
+    assert caveat in lines
+    assert not any("leaves the device" in line for line in lines)
+
+
+def test_a_version_1_report_is_remade_with_its_profiles_migrated():
+    """It holds `profile-1-state.json`, in which the private `x` reaches `c` by way of a buffer."""
+    report = remake(STORED / "report-1")
+    assert [row["cut"] for row in report.tables["best"].data] == ["all on the device"]
+    (case,) = json.loads(report.files()["inputs.json"])["cases"]
+    assert all(tie["shares_state"] for tie in case["device"]["graph"]["ties"])

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from partitioner.core.cuts import Flags
 from partitioner.core.errors import PartitionerError
-from partitioner.planning.cost import Flags, Placement
+from partitioner.planning.cost import Placement
 from partitioner.planning.solvers.mincut import TOLERANCE, Network
 from partitioner.planning.solvers.question import Question, Solution
 from partitioner.planning.solvers.reductions import Reductions
@@ -120,7 +121,7 @@ class _Run:
             return None
         is_small = allowed.sum() - self._cost.node_count <= SMALL_ENOUGH
         if is_small or not (parts := reductions.halves(allowed)):
-            return self._solve_program(reach, allowed, bound)
+            return self._solve_milp(reach, allowed, bound)
         for part in parts:
             self.explore(reach, part, Network(self._rules, part))
         return None
@@ -135,49 +136,49 @@ class _Run:
             if index % (1 + len(points) // _STARTING_CUTS) == 0:
                 yield placement.copy()
 
-    def _solve_program(self, reach: int, allowed: Flags, known_bound: float) -> None:
+    def _solve_milp(self, reach: int, allowed: Flags, known_bound: float) -> None:
         from partitioner.planning.solvers.milp import Milp
 
-        (objective, limits, excluded) = self._question
+        objective, limits, excluded = self._question
         cost = self._cost
         everything = cost.crossing_cost.sum(axis=(0, 1, 2)) + cost.hop_cost.sum(axis=0)
         everything[cost.compute] = cost.node_s.sum(axis=1)
         scale = min(self._to_beat, float((objective @ everything).max())) or 1.0
-        narrowed = self._branching.reductions.by_limits(
+        affordable = self._branching.reductions.by_limits(
             allowed, [(row, scale) for row in objective]
         )
-        program = Milp(self._rules, narrowed, reach, objective, scale, limits)
+        milp = Milp(self._rules, affordable, reach, objective, scale, limits)
         for key in excluded:
-            program.exclude(np.frombuffer(key, dtype=np.int8))
-        _, bound, finished = self._solve_checked(program)
+            milp.exclude(np.frombuffer(key, dtype=np.int8))
+        _, bound, finished = self._solve_checked(milp)
         if finished and 0 < self._to_beat < scale / 100:
             # The solver's tolerances are relative to the scale, which was far too large.
-            return self._solve_program(reach, allowed, known_bound)
+            return self._solve_milp(reach, allowed, known_bound)
         self.bound = min(self.bound, max(bound, known_bound))
         self.finished &= finished
         return None
 
-    def _solve_checked(self, program: "Milp") -> "Outcome":
+    def _solve_checked(self, milp: "Milp") -> "Outcome":
         """Solve, and then search once more for what the answer claims to have ruled out.
 
-        Releases of HiGHS have called a wrong answer optimal, or a feasible program infeasible: some
-        programs with its presolve, and others without. So the second search takes the other way.
-        A large program is not checked, since that would take several times as long as its proof.
+        Releases of HiGHS have called a wrong answer optimal, or a feasible integer program
+        infeasible: some with its presolve, and others without. So the second search takes the other
+        way. A large one is not checked, since that would take several times as long as its proof.
         """
-        first = self._solve_until_allowed(program, math.inf, presolve=True)
-        if not (program.is_small and first.finished and first.bound > 0):
+        first = self._solve_until_allowed(milp, math.inf, presolve=True)
+        if not (milp.is_small and first.finished and first.bound > 0):
             return first
         ruled_out = first.bound * (1 - _CHECK_MARGIN)
-        second = self._solve_until_allowed(program, ruled_out, presolve=False)
+        second = self._solve_until_allowed(milp, ruled_out, presolve=False)
         return first if second.placement is None else second
 
-    def _solve_until_allowed(self, program: "Milp", most: float, *, presolve: bool) -> "Outcome":
+    def _solve_until_allowed(self, milp: "Milp", most: float, *, presolve: bool) -> "Outcome":
         while True:
-            outcome = program.solve(self._deadline - time.monotonic(), most, presolve=presolve)
+            outcome = milp.solve(self._deadline - time.monotonic(), most, presolve=presolve)
             placement = outcome.placement
             if placement is None or self.consider(placement) or not outcome.finished:
                 return outcome
             # Memory enters one moment at a time, and the solver's tolerance can pass a limit.
-            program.exclude(placement)
+            milp.exclude(placement)
             if self._cost.options.memory_limit_bytes is not None:
-                program.limit_memory(int(self._rules.device_use(placement).argmax()))
+                milp.limit_memory(int(self._rules.device_use(placement).argmax()))

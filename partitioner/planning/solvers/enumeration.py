@@ -1,13 +1,15 @@
 """Listing every cut between two machines, for graphs that have few.
 
-Most networks are narrow: ResNet-50 has fewer than two cuts for each node. Their list is made once,
-in time linear in its length, and then any objective at any link is one product of matrices.
+Most networks branch little: ResNet-50 has fewer than two cuts for each node. Their list is made
+once, in time linear in its length, and then any objective at any link is one product of matrices.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from partitioner.core.cuts import Flags
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
 
@@ -16,52 +18,59 @@ CUTS_PER_NODE = 6
 CUTS_AT_LEAST = 256
 
 
-class CutList:
-    """The heads that the node rules allow, with their quantities.
+class Walk(NamedTuple):
+    """A depth-first walk through the heads, in which each move adds a node or takes it out again.
 
-    Each head is an earlier one, its `parent`, and one more node.
+    `closed` pairs a move with each tensor whose last reader it moves. Head 0 is empty. Head k + 1
+    is the earlier head `parents[k]` and the k-th node that was added.
     """
 
-    def __init__(
-        self, rules: Constraints, walk: list[int], parents: list[int], closed: list[tuple[int, int]]
-    ) -> None:
+    nodes: list[int]
+    is_added: list[bool]
+    closed: list[tuple[int, int]]
+    parents: list[int]
+
+
+class CutList:
+    """The heads that the node rules allow, with their quantities."""
+
+    def __init__(self, rules: Constraints, walk: Walk) -> None:
         cost = rules.cost
         self._node_count = cost.node_count
-        self._parents = parents
+        self._parents = walk.parents
         self._placements: dict[int, Placement] = {}
-        steps = np.array(walk, dtype=np.intp)
-        entering = steps >= 0
-        nodes = np.where(entering, steps, ~steps)
-        self._added = [-1, *nodes[entering].tolist()]
+        entering = np.array(walk.is_added, dtype=bool)
+        nodes = np.array(walk.nodes, dtype=np.intp)
+        self._added = nodes[entering].tolist()
 
         # What moving a node to the device changes, if none of its inputs stops crossing by that.
         read = np.array([len(readers) > 0 for readers in cost.graph.consumers])
-        returned = np.zeros(len(read), dtype=bool)
-        returned[cost.read_tensor[cost.read_by == cost.node_count]] = True
+        results = list(cost.results)
         up = cost.crossing_cost[0, UP]
         down = cost.crossing_cost[0, DOWN]
         gain = np.zeros((cost.node_count + 1, cost.quantity_count), dtype=np.longdouble)
-        np.add.at(gain, cost.producer, up * read[:, None] - down * returned[:, None])
+        np.add.at(gain, cost.cuts.producer[read], up[read])
+        np.subtract.at(gain, cost.cuts.producer[results], down[results])
         gain[:-1, cost.compute[0]] = cost.node_s[0]
         gain[:-1, cost.compute[1]] = -cost.node_s[1]
 
         # Extended precision, because the server's microseconds are what is left of its hours.
         changes = gain[nodes]
-        at, tensors = np.array(closed, dtype=np.intp).reshape(-1, 2).T
+        at, tensors = np.array(walk.closed, dtype=np.intp).reshape(-1, 2).T
         np.subtract.at(changes, at, up[tensors])
         changes[~entering] *= -1
         start = cost.quantities(cost.uniform(1)).astype(np.longdouble)
         start[cost.compute[1]] = cost.node_s[1].sum(dtype=np.longdouble)
         totals = np.vstack([start, start + np.cumsum(changes, axis=0)[entering]])
 
-        def count(flags: Floats) -> Floats:
-            running = np.cumsum(np.where(entering, 1, -1) * flags[nodes])
+        def count_in_each_head(flags: Flags) -> Floats:
+            running = np.cumsum(np.where(flags[nodes], np.where(entering, 1, -1), 0))
             return np.append(0, running[entering])
 
-        sizes = count(np.ones(cost.node_count))
+        sizes = count_in_each_head(np.ones(cost.node_count, dtype=bool))
         totals[sizes == cost.node_count] -= cost.hop_cost[0]
         bound = ~rules.allowed[1]
-        self._heads = np.flatnonzero(count(bound * 1.0) == bound.sum())
+        self._heads = np.flatnonzero(count_in_each_head(bound) == bound.sum())
         self.quantities: Floats = totals[self._heads].astype(float)
 
     def ranked(self, objective: Floats, limits: list[tuple[Floats, float]]) -> Iterator[Placement]:
@@ -84,8 +93,8 @@ class CutList:
             nodes = []
             head = int(self._heads[row])
             while head:
-                nodes.append(self._added[head])
-                head = self._parents[head]
+                nodes.append(self._added[head - 1])
+                head = self._parents[head - 1]
             placement = np.ones(self._node_count, dtype=np.int8)
             placement[nodes] = 0
             if len(self._placements) < CUTS_AT_LEAST:
@@ -96,8 +105,7 @@ class CutList:
 def list_cuts(rules: Constraints, may_be_on_device: list[bool]) -> CutList | None:
     """Every head of nodes that may be on the device, or None if there are too many.
 
-    Adding nodes in rising order reaches each head exactly once. The walk is depth first: it
-    records a node on the way in and its complement on the way out. Ties are left to the caller.
+    Adding nodes in rising order reaches each head exactly once. Ties are left to the caller.
     """
     graph = rules.graph
     budget = max(CUTS_AT_LEAST, CUTS_PER_NODE * len(graph.nodes))
@@ -109,37 +117,38 @@ def list_cuts(rules: Constraints, may_be_on_device: list[bool]) -> CutList | Non
     waiting = [len(earlier) for earlier in graph.predecessors]
     unread = [len(readers) for readers in graph.consumers]
     inputs = [set(node.inputs) for node in graph.nodes]
-    walk: list[int] = []
-    closed: list[tuple[int, int]] = []
-    parents = [0]
+    nodes, is_added, closed, parents = walk = Walk([], [], [], [])
     sources = [node for node, count in enumerate(waiting) if not count and may_be_on_device[node]]
-    stack = [(0, -1, sources[::-1])]
+    # Each head on the way: its number, the node that it added, and the nodes yet to try after it.
+    stack: list[tuple[int, int | None, list[int]]] = [(0, None, sources[::-1])]
     while stack:
         head, last, ready = stack[-1]
         if ready:
-            if len(parents) > budget:
+            if len(parents) >= budget:
                 return None
             node = ready.pop()
             for tensor in inputs[node]:
                 unread[tensor] -= 1
                 if not unread[tensor]:
-                    closed.append((len(walk), tensor))
+                    closed.append((len(nodes), tensor))
             freed = []
             for successor in successors[node]:
                 waiting[successor] -= 1
                 if not waiting[successor]:
                     freed.append(successor)
-            stack.append((len(parents), node, sorted(ready + freed, reverse=True)))
             parents.append(head)
-            walk.append(node)
+            stack.append((len(parents), node, sorted(ready + freed, reverse=True)))
+            nodes.append(node)
+            is_added.append(True)
         else:
             stack.pop()
-            if last >= 0:
+            if last is not None:
                 for tensor in inputs[last]:
                     if not unread[tensor]:
-                        closed.append((len(walk), tensor))
+                        closed.append((len(nodes), tensor))
                     unread[tensor] += 1
                 for successor in successors[last]:
                     waiting[successor] += 1
-                walk.append(~last)
-    return CutList(rules, walk, parents, closed)
+                nodes.append(last)
+                is_added.append(False)
+    return CutList(rules, walk)

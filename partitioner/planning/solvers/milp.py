@@ -7,11 +7,12 @@ from numpy.typing import ArrayLike
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_matrix
 
+from partitioner.core.cuts import Flags, Indices
 from partitioner.core.errors import PartitionerError
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices, Placement
+from partitioner.planning.cost import DOWN, UP, Floats, Placement
 
-# Programs with more open choices than this are solved to `COARSE_GAP`, and smaller ones exactly.
+# An integer program with more open choices than this is solved to `COARSE_GAP`, and not exactly.
 EXACT_CHOICES = 60
 COARSE_GAP = 1e-3
 # HiGHS stops at an absolute gap of 1e-6, so objectives are scaled to about this.
@@ -43,10 +44,9 @@ class Milp:
         limits: list[tuple[Floats, float]],
     ) -> None:
         self.rules = rules
-        self.cost = rules.cost
+        self.cost = cost = rules.cost
         self._scale = scale
-        cost = rules.cost
-        count = rules.cost.node_count
+        count = cost.node_count
         self._upper: list[float] = []
         self._entries: list[tuple[Indices, Indices, Floats]] = []
         self._limits: list[float] = []
@@ -67,9 +67,9 @@ class Milp:
         # Each quantity as a row over the variables. What is ruled out is left out of it, so that
         # no coefficient dwarfs its limit.
         quantities = np.zeros((len(self._upper), cost.quantity_count))
-        quantities[self._passes] = cost.crossing_cost * affordable[..., None]
+        quantities[self._passes] = np.where(affordable[..., None], cost.crossing_cost, 0.0)
         quantities[self._one] = cost.hop_cost[:reach].sum(axis=0)
-        for position, times_s in enumerate(cost.node_s * allowed):
+        for position, times_s in enumerate(np.where(allowed, cost.node_s, 0.0)):
             column = quantities[:, cost.compute[position]]
             np.add.at(column, self._at_least[position], times_s)
             np.subtract.at(column, self._at_least[position + 1], times_s)
@@ -109,28 +109,29 @@ class Milp:
 
     def _keep_order(self) -> None:
         beyond = self._beyond
-        (earlier, later) = self.rules.precedence
-        tied = self.rules.tied
-        self._cover(beyond[:, tied[0]], beyond[:, tied[1]])
-        self._cover(beyond[:, tied[1]], beyond[:, tied[0]])
-        if not self.cost.returns:
+        earlier, later = self.cost.cuts.order
+        one, other = self.cost.cuts.same_machine
+        self._cover(beyond[:, one], beyond[:, other])
+        self._cover(beyond[:, other], beyond[:, one])
+        if not self.cost.topology.is_u_shaped:
             self._cover(beyond[:, earlier], beyond[:, later])
             return
         # In the U shape a node may be nearer than its predecessor only if it is in the last stage.
         last = self._variables(np.ones(self.cost.node_count))
         self._cover(beyond[:, earlier], beyond[:, later], last[later])
-        self._cover(*last[self.rules.stage_order])
+        self._cover(*(last[nodes] for nodes in self.rules.stage_order))
         for pair in zip(last, beyond[0], strict=True):
             self._at_most(np.array(pair), np.ones(2), 1)
 
     def _charge_crossings(self) -> None:
         cost = self.cost
         beyond = np.column_stack([self._beyond, np.full(cost.hops, self._zero)])
-        source = beyond[:, cost.read_from]
-        target = beyond[:, cost.read_by]
-        self._cover(target, source, self._passes[:, UP, cost.read_tensor])
-        back = cost.returns | (cost.read_by == cost.node_count)
-        self._cover(source[:, back], target[:, back], self._passes[:, DOWN, cost.read_tensor[back]])
+        tensor, producer, reader = cost.cuts.reads
+        source = beyond[:, producer]
+        target = beyond[:, reader]
+        self._cover(target, source, self._passes[:, UP, tensor])
+        back = cost.may_come_down
+        self._cover(source[:, back], target[:, back], self._passes[:, DOWN, tensor[back]])
 
     def exclude(self, placement: Placement) -> None:
         """Rule out exactly this placement."""

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
+from partitioner.core.cuts import Flags, Indices, Pairs
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import DOWN, UP, Flags, Floats, Indices, Placement
+from partitioner.planning.cost import DOWN, UP, Floats, Placement
 
 # scipy's flows wrap at 2**31, and the residual of an arc includes its opposite's flow.
 _UNITS = 2**29 - 1
@@ -29,7 +30,8 @@ class Network:
         count = cost.node_count
         hops = cost.hops
         self._vertices = vertices = np.arange(hops * count).reshape(hops, count)
-        self._source, self._sink = source, sink = hops * count, hops * count + 1
+        self._source = source = vertices.size
+        self._sink = sink = source + 1
         self._size = sink + 1
 
         self._fixed: list[tuple[Indices, Indices]] = []
@@ -37,21 +39,23 @@ class Network:
         within = np.vstack([np.full(count, sink), vertices])
         self._fixed.append((vertices[:-1].ravel(), vertices[1:].ravel()))
         self._fixed.append((beyond[~allowed], within[~allowed]))
-        for one, other in (rules.tied[:2], rules.tied[1::-1]):
+        for one, other in (cost.cuts.same_machine, cost.cuts.same_machine[::-1]):
             self._fixed.append((vertices[:, one].ravel(), vertices[:, other].ravel()))
-        earlier, later = rules.precedence[:, : 0 if cost.returns else None]
+        earlier, later = np.zeros((2, 0), np.intp) if cost.topology.is_u_shaped else cost.cuts.order
         self._fixed.append((vertices[:, later].ravel(), vertices[:, earlier].ravel()))
-        self._successor, self._predecessor = np.full((2, count), -1)
-        self._successor[earlier] = later
-        self._predecessor[later] = earlier
+        # Each node that has successors, with one of them; and likewise for predecessors.
+        self._successors = _one_pair_each(earlier, later)
+        self._predecessors = _one_pair_each(later, earlier)
 
         # The arcs whose capacities vary, in the order in which `_capacities` lists them.
         arcs = [self._tensor_arcs(hop, way) for hop in range(hops) for way in (UP, DOWN)]
         self._tensor_cost = np.vstack([prices for _, _, prices in arcs])
         varying = [(tails, heads) for tails, heads, _ in arcs]
         for own in vertices:
-            forward = np.where(self._successor < 0, sink, own[self._successor])
-            backward = np.where(self._predecessor < 0, source, own[self._predecessor])
+            forward = np.full(count, sink)
+            forward[self._successors.first] = own[self._successors.second]
+            backward = np.full(count, source)
+            backward[self._predecessors.first] = own[self._predecessors.second]
             varying += [(own, forward), (backward, own)]
         tails, heads = map(np.concatenate, zip(*varying, *self._fixed, strict=True))
 
@@ -68,11 +72,9 @@ class Network:
     def _tensor_arcs(self, hop: int, way: int) -> tuple[Indices, Indices, Floats]:
         cost = self.cost
         vertex = np.append(self._vertices[hop], self._source)
-        reads = np.ones(len(cost.read_by), dtype=bool)
-        if way == DOWN and not cost.returns:
-            reads = cost.read_by == cost.node_count
-        read = cost.read_tensor[reads]
-        readers = vertex[cost.read_by[reads]]
+        reads = cost.may_come_down if way == DOWN else slice(None)
+        read = cost.cuts.reads.tensor[reads]
+        readers = vertex[cost.cuts.reads.reader[reads]]
         tensors, first, inverse, counts = np.unique(
             read, return_index=True, return_inverse=True, return_counts=True
         )
@@ -80,7 +82,7 @@ class Network:
         ends[counts > 1] = self._size + np.arange((counts > 1).sum())
         self._size += int((counts > 1).sum())
         shared = counts[inverse] > 1
-        paid = (vertex[cost.producer[tensors]], ends)
+        paid = (vertex[cost.cuts.producer[tensors]], ends)
         fanned = (ends[inverse][shared], readers[shared])
         self._fixed.append(fanned if way == UP else (fanned[1], fanned[0]))
         tails, heads = paid if way == UP else paid[::-1]
@@ -98,15 +100,8 @@ class Network:
             prices = self.cost.node_s * per_machine[:, None]
             parts = []
             for extra in prices[:-1] - prices[1:]:
-                dearer = np.maximum(extra, 0).tolist()
-                cheaper = np.maximum(-extra, 0).tolist()
-                for node, successor in enumerate(self._successor.tolist()):
-                    if successor >= 0:
-                        dearer[successor] += dearer[node]
-                for node, predecessor in reversed(list(enumerate(self._predecessor.tolist()))):
-                    if predecessor >= 0:
-                        cheaper[predecessor] += cheaper[node]
-                parts += dearer + cheaper
+                parts += _handed_on(np.maximum(extra, 0), *self._successors)
+                parts += _handed_on(np.maximum(-extra, 0), *np.flip(self._predecessors, axis=1))
             self._node_capacities = {key: np.array(parts)}
         values = np.concatenate([self._tensor_cost @ weights, self._node_capacities[key]])
         return np.bincount(self._slots, values, len(self._tails)).astype(float)
@@ -150,3 +145,17 @@ class Network:
         side = np.zeros(self._size, dtype=bool)
         side[breadth_first_order(arcs, self._source, return_predecessors=False)] = True
         return side
+
+
+def _one_pair_each(nodes: Indices, others: Indices) -> Pairs:
+    """Each of `nodes` once, in rising order, with the last of `others` that it is paired with."""
+    distinct, last = np.unique(nodes[::-1], return_index=True)
+    return Pairs(distinct, others[::-1][last])
+
+
+def _handed_on(prices: Floats, givers: Indices, takers: Indices) -> list[float]:
+    """The prices after each giver in turn has added its own to its taker's."""
+    totals: list[float] = prices.tolist()
+    for giver, taker in zip(givers.tolist(), takers.tolist(), strict=True):
+        totals[taker] += totals[giver]
+    return totals

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from partitioner.core.cuts import Flags, Indices
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import Flags, Floats, Indices
+from partitioner.planning.cost import Floats
 
 
 class Reductions:
@@ -21,7 +22,7 @@ class Reductions:
         rules = self.rules
         allowed = self.rules.allowed.copy()
         limit = rules.options.memory_limit_bytes
-        if limit is None or rules.memory is None or self.cost.returns:
+        if limit is None or rules.memory is None or self.cost.topology.is_u_shaped:
             return allowed
         # A node that fits shows that its ancestors do, and one that does not, its descendants.
         fit = 0
@@ -39,6 +40,7 @@ class Reductions:
     def by_limits(self, allowed: Flags, limits: list[tuple[Floats, float]]) -> Flags:
         """`allowed`, less the positions at which computing alone goes over a limit."""
         cost = self.cost
+        is_u_shaped = cost.topology.is_u_shaped
         allowed = allowed.copy()
         for weights, most in limits:
             prices = np.where(allowed, cost.node_s * weights[cost.compute, None], np.inf)
@@ -49,20 +51,20 @@ class Reductions:
                 nodes = np.flatnonzero(allowed[position] & (allowed.sum(axis=0) > 1))
                 # Ancestors are no farther and descendants no nearer. In a U, either may be home.
                 spans = [prices[: position + 1], prices[position:]]
-                if cost.returns:
+                if is_u_shaped:
                     spans = [prices[:1]] * 2 if position == 0 else []
                 brought = [
                     self._sums(relatives, nodes, np.minimum(span.min(axis=0) - least, 2 * most + 1))
                     for relatives, span in zip(self._relatives, spans, strict=False)
                 ]
-                extra = np.min(brought, axis=0) if cost.returns and brought else sum(brought)
+                extra = np.min(brought, axis=0) if is_u_shaped and brought else sum(brought)
                 bound = least.sum() + own[nodes] - least[nodes] + extra
                 allowed[position, nodes] = bound <= most * (1 + 1e-9)
         return allowed
 
     def halves(self, allowed: Flags) -> list[Flags]:
         """Two parts that hold every cut within `allowed`, each with fewer choices; or none."""
-        if self.cost.returns:
+        if self.cost.topology.is_u_shaped:
             return self._ends_of_u(allowed)
         ancestors, descendants = self._relatives
         open_hops = [
@@ -108,7 +110,7 @@ class Reductions:
         """Each node's ancestors and descendants, itself included, as bits."""
         ancestors = [1 << node for node in range(self.cost.node_count)]
         descendants = ancestors.copy()
-        pairs = self.rules.precedence.T.tolist()
+        pairs = np.transpose(self.cost.cuts.order).tolist()
         for earlier, later in pairs:
             ancestors[later] |= ancestors[earlier]
         for earlier, later in reversed(pairs):

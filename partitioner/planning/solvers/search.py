@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from partitioner.core.cuts import Flags
 from partitioner.core.link import Link
 from partitioner.planning.constraints import Constraints
-from partitioner.planning.cost import Flags, Floats, Placement
+from partitioner.planning.cost import Floats, Placement
 from partitioner.planning.solvers.enumeration import CutList, list_cuts
 from partitioner.planning.solvers.question import Question, Solution
 from partitioner.planning.solvers.reductions import Reductions
@@ -53,7 +54,7 @@ class Search:
     @cached_property
     def cut_list(self) -> CutList | None:
         """Every cut, if there are two stages and few cuts."""
-        if self.cost.hops > 1 or self.cost.returns:
+        if self.cost.hops > 1 or self.cost.topology.is_u_shaped:
             return None
         return list_cuts(self.rules, self._allowed[0].tolist())
 

@@ -1,7 +1,5 @@
 """What a plan takes for granted about the device, and whether a client can honour it."""
 
-import re
-
 import torch
 
 from partitioner.core.errors import PartitionerError
@@ -14,7 +12,7 @@ from partitioner.wire.codecs.codec import Codec
 
 def head_device(plan: Plan, present: torch.device) -> torch.device:
     """A device of the kind that the plan's was profiled on. `present` is where the model is."""
-    kind = _profiled_kind(plan.sources["device"])
+    kind = plan.device_type
     if kind is None or kind == present.type:
         return present
     try:
@@ -25,15 +23,6 @@ def head_device(plan: Plan, present: torch.device) -> torch.device:
             f"device. Profile it and plan again, or pass device={present.type!r} to run the head "
             "there at another speed than planned."
         ) from None
-
-
-def _profiled_kind(source: str) -> str | None:
-    """Read from `Profile.describe`. A scaled or imported profile stands for no real device."""
-    if not source.startswith("measured on ") or ", scaled ×" in source:
-        return None
-    if re.search(r", \d+ threads?$", source):
-        return "cpu"
-    return "mps" if re.fullmatch(r"measured on Apple .*GPU", source) else "cuda"
 
 
 def check_plan(plan: Plan, division: Division, codec: Codec) -> None:

@@ -1,0 +1,80 @@
+"""The planning questions, about profiles and options that are prepared once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.link import Link, Radio, RateTrace, as_link
+from partitioner.core.options import parse_options
+from partitioner.core.plan import Plan, Plans, RateTracePlan, RunnerUp, Sweep
+from partitioner.core.profile import Profile
+from partitioner.core.units import parse_rate
+from partitioner.planning import alternatives, switch_points
+from partitioner.planning.problem import Problem
+from partitioner.planning.rate_traces import RateTraceProblem
+
+
+class Planner:
+    """Plans for one model at any number of links. docs/planning.md has each of the `**options`.
+
+    The first question does the work that no link changes, so later ones are much quicker.
+    """
+
+    def __init__(
+        self, device: Profile, server: Profile, *, edge: Profile | None = None, **options: Any
+    ) -> None:
+        self.problem = Problem(device, server, edge, parse_options(options))
+
+    def plan(self, link: Link | str, at: str | Sequence[str] | None = None) -> Plan:
+        """The best cut or, with `at`, the price of the cut after that node."""
+        link = as_link(link)
+        return self.problem.best(link) if at is None else self.problem.at(at, link)
+
+    def plan_all(self, link: Link | str) -> Plans:
+        """The price of every cut point, from all on the server to all on the device."""
+        return self.problem.cut_points(as_link(link))
+
+    def sweep(
+        self,
+        start: str | float = "100kbps",
+        stop: str | float = "1Gbps",
+        *,
+        rtt: str | float = 0.0,
+        downlink_ratio: float = 1.0,
+        radio: Radio | None = None,
+    ) -> Sweep:
+        """The best cut at every uplink from `start` to `stop`, with the exact switch points."""
+        link = _unit_link(downlink_ratio, rtt, radio)
+        return switch_points.sweep(self.problem, link, parse_rate(start), parse_rate(stop))
+
+    def holding_range(self, link: Link | str) -> tuple[float, float]:
+        """The uplinks, in bit/s, between which the best cut at `link` stays the best."""
+        return switch_points.holding_range(self.problem, self.plan(link))
+
+    def runners_up(self, link: Link | str, count: int = 3) -> list[RunnerUp]:
+        """The next-best cuts, and whether each ties with the best within the measurement noise."""
+        return alternatives.runners_up(self.problem, self.plan(link), count)
+
+    def pareto_front(self, link: Link | str, *, resolution: float = 0.0) -> Plans:
+        """The cuts that no other beats in both latency and energy, fastest first."""
+        return alternatives.pareto_front(self.problem, as_link(link), resolution)
+
+    def plan_trace(
+        self,
+        uplink: RateTrace,
+        downlink: RateTrace | None = None,
+        *,
+        rtt: str | float = 0.0,
+        downlink_ratio: float = 1.0,
+        radio: Radio | None = None,
+    ) -> RateTracePlan:
+        """The best fixed cut along a rate trace, and what planning again along it would gain."""
+        link = _unit_link(downlink_ratio, rtt, radio)
+        return RateTraceProblem(self.problem, link, uplink, downlink).best()
+
+
+def _unit_link(downlink_ratio: float, rtt: str | float, radio: Radio | None) -> Link:
+    """A link with an uplink of 1 bit/s, for a question that brings its own rates."""
+    if not 0 < downlink_ratio < float("inf"):
+        raise PartitionerError(f"The downlink ratio is {downlink_ratio}. Give a positive number.")
+    return Link(1.0, downlink_ratio, rtt, radio=radio)
