@@ -6,7 +6,7 @@ flags of the commands are derived from that declaration.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -109,7 +109,7 @@ class Options(msgspec.Struct, frozen=True):
     ).field(60.0)
 
     def __post_init__(self) -> None:
-        if self.objective not in ("latency", "energy", "throughput"):
+        if self.objective not in get_args(Objective):
             raise PartitionerError(
                 f"The objective {self.objective!r} is unknown. Use latency, energy or throughput."
             )
@@ -123,7 +123,7 @@ class Options(msgspec.Struct, frozen=True):
         if None in powers and (self.objective == "energy" or powers != (None, None)):
             raise PartitionerError("Energy needs both --compute-power and --idle-power.")
         for name, machine in self.pins:
-            if machine not in ("device", "edge", "server"):
+            if machine not in get_args(MachineName):
                 raise PartitionerError(
                     f"Cannot pin {name!r} to {machine!r}. Use device, edge or server."
                 )

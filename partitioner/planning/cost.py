@@ -248,7 +248,7 @@ class CostModel:
     @cached_property
     def _fixed_seconds(self) -> Floats:
         weights = np.zeros(self.quantity_count)
-        weights[self.compute] = weights[self.packing] = 1
+        weights[[*self.compute, *self.packing]] = 1
         if link := self.options.edge_link:
             weights[self.sent[1]] = 8 / link.uplink_bps, 8 / link.downlink_bps
             weights[self.trips[1]] = link.rtt_s

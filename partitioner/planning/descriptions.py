@@ -37,23 +37,19 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         for stage, machine in enumerate(cost.topology.stages)
     )
     passes = cost.crossings(placement)
-    crossing = tuple(
-        Crossing(
-            graph.tensors[tensor].name,
-            cost.machines[hop + way],
-            cost.machines[hop + 1 - way],
-            int(cost.wire_bytes[tensor]),
-            int(cost.gradient_bytes[way, tensor]),
-        )
-        for way, hop, tensor in np.argwhere(passes.swapaxes(0, 1)).tolist()
-    )
+    crossing = []
+    for way, hop, tensor in np.argwhere(passes.swapaxes(0, 1)).tolist():
+        near, far = cost.machines[hop : hop + 2]
+        ends = (near, far) if way == UP else (far, near)
+        sizes = (int(cost.wire_bytes[tensor]), int(cost.gradient_bytes[way, tensor]))
+        crossing.append(Crossing(graph.tensors[tensor].name, *ends, *sizes))
     notes = list(_notes(rules, passes[0, UP]))
     return Description(
         _name(rules, stages, stage_of),
         cost.quantities(placement),
         tuple(rules.names[placement == 0].tolist()),
         stages,
-        crossing,
+        tuple(crossing),
         int(rules.device_use(placement).max()) if rules.memory else None,
         tuple(rules.broken(placement)),
         tuple(note.text for note in notes),

@@ -56,19 +56,18 @@ def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep
         start_bps, slow = starts[-1]
         high_bps, fast = pending[-1]
         if slow.value(high_bps) <= fast.value(high_bps) * (1 + _EQUAL):
-            low_bps = pending.pop()[0]
+            low_bps, _ = pending.pop()
             continue
         switch_bps = min(max(_meeting_bps(slow, fast), low_bps), high_bps)
         between = answer(switch_bps)
-        if between.value(switch_bps) * (1 + _EQUAL) < min(
-            slow.value(switch_bps), fast.value(switch_bps)
-        ):
+        best_so_far = min(slow.value(switch_bps), fast.value(switch_bps))
+        if between.value(switch_bps) * (1 + _EQUAL) < best_so_far:
             pending.append((switch_bps, between))
             continue
         if switch_bps <= start_bps * (1 + _EQUAL):
-            switch_bps = starts.pop()[0]
+            switch_bps, _ = starts.pop()
         starts.append((switch_bps, fast))
-        low_bps = pending.pop()[0]
+        low_bps, _ = pending.pop()
 
     regions = []
     ends_bps = [*(start_bps for start_bps, _ in starts[1:]), to_bps]

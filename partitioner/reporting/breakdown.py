@@ -54,11 +54,8 @@ def memory_table(profile: Profile) -> Table:
     ]
     for block in profile.memory.blocks if profile.memory else ():
         rows[block.nodes[0]][f"{block.kind}_bytes"] += block.size_bytes
-    columns = [
-        Column("node", "Node"),
-        *(Column(f"{kind}_bytes", title, "bytes") for kind, title in titles.items()),
-    ]
-    return Table("Tensor memory of each node", columns, rows)
+    sizes = (Column(f"{kind}_bytes", title, "bytes") for kind, title in titles.items())
+    return Table("Tensor memory of each node", [Column("node", "Node"), *sizes], rows)
 
 
 def cut_table(profile: Profile, *, tails: bool = False) -> Table:

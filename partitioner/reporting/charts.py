@@ -121,12 +121,9 @@ def layers(study: Study, table: Table) -> PaperFigure:
             key = f"{machine}_{phase}"
             _bars(axes, at, column(f"{key}_s") / factor, width, colour, label=phase.capitalize())
             _quartiles(axes, at, column(f"{key}_q1_s") / factor, column(f"{key}_q3_s") / factor)
-        origin = (
-            profile.source if profile.scale == 1 else f"{profile.source}, scaled ×{profile.scale:g}"
-        )
-        axes.set(
-            title=f"{machine.capitalize()} ({origin})", ylabel=f"Time ({unit})", ylim=(0, None)
-        )
+        scaled = "" if profile.scale == 1 else f", scaled ×{profile.scale:g}"
+        title = f"{machine.capitalize()} ({profile.source}{scaled})"
+        axes.set(title=title, ylabel=f"Time ({unit})", ylim=(0, None))
     unit, factor = unit_for("bytes", [column("output_bytes").max()])
     _bars(panels[-1], x, column("output_bytes") / factor, 0.8, MIDDLE)
     panels[-1].set_ylabel(f"Output ({unit})")

@@ -34,7 +34,8 @@ class Report:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._studies = studies = [Study(case, recipe) for case in recipe.cases]
+        studies = [Study(case, recipe) for case in recipe.cases]
+        self._studies = studies
         slugs = [prose.slug(case.name) for case in recipe.cases]
         self._keys = [
             f"{key}-{k + 1}" if slugs.count(key) > 1 else key for k, key in enumerate(slugs)
@@ -54,9 +55,9 @@ class Report:
             name = _numbered("verification", number)
             table = verification_table(result)
             caption = " ".join([table.caption, *prose.unlike_the_rest(result, studies)])
-            table = self.tables[name] = replace(table, caption=caption)
+            self.tables[name] = replace(table, caption=caption)
             figure = charts.verification(result, recipe.width_in)
-            self._add(name, figure, f"{table.caption} {_ERROR_BARS}", table.rows())
+            self._add(name, figure, f"{caption} {_ERROR_BARS}", table.rows())
 
     def __repr__(self) -> str:
         return (

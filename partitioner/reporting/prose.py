@@ -185,12 +185,9 @@ def macros(studies: list[Study], keys: list[str]) -> str:
     """`\\ptTotal` and the like for the first workload and link, and `\\ptget` for any."""
     plain = _headlines(studies[0].answers[0])
     for result in studies[0].recipe.verifications[:1]:
-        figures = {
-            "MedianError": result.median_error,
-            "WorstError": result.worst_error,
-            "Regret": result.regret,
-        }
-        plain |= {name: format_value(value, "percent") for name, value in figures.items()}
+        plain["MedianError"] = format_value(result.median_error, "percent")
+        plain["WorstError"] = format_value(result.worst_error, "percent")
+        plain["Regret"] = format_value(result.regret, "percent")
     lines = [
         "% Step times here are predicted, and energy is modelled.",
         *(f"\\newcommand{{\\pt{name}}}{{{_set(text)}}}" for name, text in plain.items()),

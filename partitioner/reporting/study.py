@@ -49,6 +49,7 @@ class Study:
         self.case = case
         self.recipe = recipe
         self.problem = Problem(case.device, case.server, case.edge, recipe.options)
+        self._swept = self.problem.varied(deadline_s=None)
         self.graph = self.problem.cost.graph
         count = len(self.graph.nodes)
         self.stride = 1 if count <= _MOST_CUT_POINTS else count // _SAMPLED_CUT_POINTS
@@ -85,10 +86,6 @@ class Study:
     def is_grouped(self) -> bool:
         """Whether figures show groups of layers, not layers."""
         return len(self.groups) < len(self.graph.nodes)
-
-    @cached_property
-    def _swept(self) -> Problem:
-        return self.problem.varied(deadline_s=None)
 
     @cached_property
     def sweep(self) -> Sweep:

@@ -117,7 +117,8 @@ def list_cuts(rules: Constraints, may_be_on_device: list[bool]) -> CutList | Non
     waiting = [len(earlier) for earlier in graph.predecessors]
     unread = [len(readers) for readers in graph.consumers]
     inputs = [set(node.inputs) for node in graph.nodes]
-    nodes, is_added, closed, parents = walk = Walk([], [], [], [])
+    walk = Walk([], [], [], [])
+    nodes, is_added, closed, parents = walk
     sources = [node for node, count in enumerate(waiting) if not count and may_be_on_device[node]]
     # Each head on the way: its number, the node that it added, and the nodes yet to try after it.
     stack: list[tuple[int, int | None, list[int]]] = [(0, None, sources[::-1])]
