@@ -122,7 +122,7 @@ def plan(
         result.save(output)
     if as_json:
         return say_json(result, **extra)
-    return say(*lines, *map(captioned, tables))
+    return say(*lines, *captioned(tables))
 
 
 def sweep(

@@ -116,7 +116,7 @@ def show(
     if memory:
         tables.append(breakdown.memory_table(loaded))
     tables.append(breakdown.cut_table(loaded, tails=memory))
-    return say(title(loaded), *map(captioned, tables), "", *findings(loaded))
+    return say(title(loaded), *captioned(tables), "", *findings(loaded))
 
 
 def import_(

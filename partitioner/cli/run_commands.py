@@ -148,4 +148,4 @@ def verify(
     if as_json:
         return say_json(result)
     table = summaries.verification_table(result)
-    return say(table.caption, table.to_text(), "", *summaries.verification_lines(result))
+    return say(table.caption, table, "", *summaries.verification_lines(result))

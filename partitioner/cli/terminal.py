@@ -1,6 +1,7 @@
 """Writing results to the terminal."""
 
 import json
+import sys
 from typing import Any
 
 import msgspec
@@ -8,15 +9,26 @@ import msgspec
 from partitioner.reporting.escapes import one_line
 from partitioner.reporting.table import Table
 
-
-def captioned(table: Table) -> str:
-    """A table under its caption, after a blank line."""
-    return f"\n{table.caption}\n{table.to_text()}"
+# rich takes 0.6 ms for a row, so a longer table is written plainly, as it is to a pipe.
+_MOST_RICH_ROWS = 200
 
 
-def say(*lines: str) -> None:
+def say(*parts: str | Table) -> None:
     """Print text in which names from files cannot steer the terminal."""
-    print("\n".join(one_line(part) for line in lines for part in line.split("\n")))
+    for part in parts:
+        if isinstance(part, str):
+            print("\n".join(map(one_line, part.split("\n"))))
+        elif sys.stdout.isatty() and len(part.data) <= _MOST_RICH_ROWS:
+            import rich
+
+            rich.print(part)
+        else:
+            print(part.to_text())
+
+
+def captioned(tables: list[Table]) -> list[str | Table]:
+    """Each table under its caption, after a blank line."""
+    return [part for table in tables for part in ("", table.caption, table)]
 
 
 def say_json(value: Any, **extra: Any) -> None:

@@ -70,7 +70,8 @@ def read_iperf(text: str) -> dict[str, float]:
         )
     if run.start.accepted_connection:
         raise PartitionerError("It is the server's output. Import the one from the device.")
-    if text.count('"sum_received"') > 1 + (run.server_output_json is not None):
+    sides = 1 if run.server_output_json is None else 2
+    if text.count('"sum_received"') > sides:
         # Before 3.11, --bidir wrote both directions' totals under one key.
         raise PartitionerError("It has several totals. Import one run each way, without --bidir.")
     direction = "downlink" if run.start.test_start.reverse else "uplink"

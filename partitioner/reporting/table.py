@@ -72,13 +72,27 @@ class Table(Tabular):
     def rows(self) -> list[Row]:
         return [{column.key: row.get(column.key) for column in self.columns} for row in self.data]
 
-    def to_text(self) -> str:
-        """Aligned columns, with a unit on each value."""
+    def _cells(self) -> list[list[str]]:
+        """The titles, then each row with a unit on each value."""
         body = [[format_value(row.get(c.key), c.kind) for c in self.columns] for row in self.data]
-        lines = [
-            [escapes.one_line(cell) for cell in line]
-            for line in ([c.title for c in self.columns], *body)
-        ]
+        lines = ([column.title for column in self.columns], *body)
+        return [[escapes.one_line(cell) for cell in line] for line in lines]
+
+    def __rich__(self) -> Any:
+        """For a terminal, in whose width it fits by wrapping names."""
+        from rich import table, text
+
+        titles, *rows = ([text.Text(cell) for cell in line] for line in self._cells())
+        shown = table.Table(box=None, pad_edge=False)
+        for title, column in zip(titles, self.columns, strict=True):
+            shown.add_column(title, justify="left" if column.kind == "text" else "right", overflow="fold")
+        for row in rows:
+            shown.add_row(*row)
+        return shown
+
+    def to_text(self) -> str:
+        """Aligned columns, of any width."""
+        lines = self._cells()
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
         aligns = ["<" if column.kind == "text" else ">" for column in self.columns]
         return "\n".join(
