@@ -14,10 +14,10 @@ from partitioner.core.files import kind_of, read_document
 from partitioner.core.library import load_profile
 from partitioner.core.link import PRESETS, Link, Radio
 from partitioner.core.options import OPTIONS, Option
-from partitioner.wire.codecs.table import CODECS
+from partitioner.wire import CODECS
 
 if TYPE_CHECKING:
-    from partitioner.workloads.workload import Workload
+    from partitioner.workloads import Workload
 
 
 DeviceProfile = Annotated[
@@ -80,7 +80,7 @@ def named_link(name: str) -> Link:
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     if Path(name).exists():
-        from partitioner.importers.api import import_link
+        from partitioner.importers import import_link
 
         return read_document(name, Link) if kind_of(name) else import_link(name)
     if not name[:1].isdigit() or name.count(",") > 2 or name[1:].lower() == "g":
@@ -206,7 +206,7 @@ class ModelOptions(OptionGroup):
 
     def workload(self, model: str) -> "Workload":
         """The model, built with these options."""
-        from partitioner.workloads.api import workload
+        from partitioner.workloads import workload
 
         return workload(model, **self.keywords())
 

@@ -63,9 +63,8 @@ def plan(
 
     Example: partitioner plan pi.json gpu.json --link 4g --private input
     """
-    from partitioner.planning.planner import Planner
-    from partitioner.planning.rate_traces import RateTraceProblem
-    from partitioner.reporting import summaries
+    from partitioner import reporting
+    from partitioner.planning import Planner, RateTraceProblem
 
     if output:
         check_replaceable(output, Plan)
@@ -75,7 +74,7 @@ def plan(
         raise PartitionerError("--range and --runners-up are about the best cut. Leave out --at.")
     changing = None
     if uplink_rates or downlink_rates:
-        from partitioner.importers.api import import_trace
+        from partitioner.importers import import_trace
 
         if not uplink_rates or at or holds or link.link or link.uplink or link.downlink:
             raise PartitionerError(
@@ -87,11 +86,11 @@ def plan(
         changing = RateTraceProblem(planner.problem, unit_link, up, down)
         along = changing.best()
         result = along.fixed
-        lines = summaries.rate_trace_lines(along)
+        lines = reporting.rate_trace_lines(along)
         extra["trace"] = {key: getattr(along, key) for key in along.__struct_fields__[1:]}
     else:
         result = planner.plan(link.one(), at or None)
-        lines = summaries.plan_lines(result)
+        lines = reporting.plan_lines(result)
 
     tables = []
     if holds:
@@ -101,7 +100,7 @@ def plan(
             "to_bps": high_bps if high_bps < math.inf else None,
             "downlink_ratio": result.link.downlink_bps / result.link.uplink_bps,
         }
-        lines.append(summaries.range_line(result.link, low_bps, high_bps))
+        lines.append(reporting.range_line(result.link, low_bps, high_bps))
     if runners_up:
         if changing:
             others = changing.runners_up(runners_up)
@@ -109,15 +108,15 @@ def plan(
             others = planner.runners_up(result.link, runners_up)
         extra["runners_up"] = others
         if others:
-            tables.append(summaries.runners_up_table(others))
+            tables.append(reporting.runners_up_table(others))
     if pareto:
         front = changing.pareto_front() if changing else planner.pareto_front(result.link)
         extra["pareto"] = list(front)
-        tables.append(summaries.plans_table("The latency-energy front", front))
+        tables.append(reporting.plans_table("The latency-energy front", front))
     if every:
         points = changing.cut_points() if changing else planner.plan_all(result.link)
         extra["cuts"] = [p.rows()[0] | {"device_nodes": p.device_nodes} for p in points if as_json]
-        tables.append(summaries.plans_table("Every cut point", points, None if at else result))
+        tables.append(reporting.plans_table("Every cut point", points, None if at else result))
     if output:
         result.save(output)
     if as_json:
@@ -142,8 +141,8 @@ def sweep(
 
     Example: partitioner sweep pi.json gpu.json --from 100kbps --to 1Gbps --rtt 30ms
     """
-    from partitioner.planning.planner import Planner
-    from partitioner.reporting import summaries
+    from partitioner import reporting
+    from partitioner.planning import Planner
 
     planner = Planner(**planning.profiles(device, server), **planning.keywords())
     result = planner.sweep(
@@ -151,4 +150,4 @@ def sweep(
     )
     if as_json:
         return say_json(result)
-    return say(*summaries.sweep_lines(result))
+    return say(*reporting.sweep_lines(result))

@@ -23,7 +23,7 @@ from partitioner.core.files import check_replaceable
 from partitioner.core.library import load_profile, shipped_profiles
 from partitioner.core.profile import Profile, parse_mode
 from partitioner.core.units import parse_seconds
-from partitioner.reporting.findings import findings, title
+from partitioner.reporting import findings_of, title
 
 ProfileName = Annotated[str, Argument(metavar="PROFILE", help="A file, or a shipped name.")]
 
@@ -57,14 +57,14 @@ def profile(
     """
     check_replaceable(output, Profile)
     parse_mode(mode)
-    from partitioner.profiling import profiler
+    from partitioner import profiling
 
     work = built.workload(model)
-    result = profiler.profile(
+    result = profiling.profile(
         work, mode=mode, until=until, progress=True, **vars(machine), **vars(sampling)
     )
     result.save(output)
-    say(title(result), *findings(result), f"Wrote {output}.")
+    say(title(result), *findings_of(result), f"Wrote {output}.")
 
 
 def profile_all(
@@ -79,12 +79,12 @@ def profile_all(
 
     Example: partitioner profile-all alexnet resnet18 --batch 1 --batch 8 -o pi
     """
-    from partitioner.profiling import collection
+    from partitioner import profiling
 
     failures = []
     modes = mode or ("training", "inference")
     options = vars(machine) | vars(sampling)
-    for name, outcome in collection.profile_all(
+    for name, outcome in profiling.profile_all(
         models, output, modes=modes, batches=batch or (), progress=True, **options
     ):
         if isinstance(outcome, PartitionerError):
@@ -107,16 +107,16 @@ def show(
     """
     if name is None:
         return say(*shipped_profiles())
-    from partitioner.reporting import breakdown
+    from partitioner import reporting
 
     loaded = load_profile(name)
     if memory and not loaded.memory:
         raise PartitionerError(f"{name} holds no memory measurements.")
-    tables = [breakdown.node_table(loaded)]
+    tables = [reporting.node_table(loaded)]
     if memory:
-        tables.append(breakdown.memory_table(loaded))
-    tables.append(breakdown.cut_table(loaded, tails=memory))
-    return say(title(loaded), *captioned(tables), "", *findings(loaded))
+        tables.append(reporting.memory_table(loaded))
+    tables.append(reporting.cut_table(loaded, tails=memory))
+    return say(title(loaded), *captioned(tables), "", *findings_of(loaded))
 
 
 def import_(
@@ -138,7 +138,7 @@ def import_(
 
     Example: partitioner import phone.csv --mode inference -o phone.json
     """
-    from partitioner.importers.api import holds_json, import_link, import_profile
+    from partitioner.importers import holds_json, import_link, import_profile
 
     if files[0].suffix.lower() == ".json" or holds_json(files[0]):
         if mode or input_size:
@@ -154,7 +154,7 @@ def import_(
         files[0], mode=mode, input_size=pairs(input_size, "--input-size", "input")
     )
     result.save(output)
-    return say(title(result), *findings(result), f"Wrote {output}.")
+    return say(title(result), *findings_of(result), f"Wrote {output}.")
 
 
 def export(name: ProfileName, output: Output) -> None:
@@ -162,7 +162,7 @@ def export(name: ProfileName, output: Output) -> None:
 
     Example: partitioner export pi.json -o pi.csv
     """
-    from partitioner.importers.table import export_table
+    from partitioner.importers import export_table
 
     export_table(load_profile(name), output)
     say(f"Wrote {output}.")

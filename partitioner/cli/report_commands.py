@@ -48,9 +48,9 @@ def report(
     for side, name in planning.profile_names(device, server).items():
         options[side] = load_profiles(name, planning.scales[side])
     results = [read_document(path, Verification) for path in verification or ()]
-    from partitioner.reporting import api
+    from partitioner import reporting
 
-    api.report(
+    reporting.report(
         links=links,
         style=style,
         width=width,
@@ -70,7 +70,7 @@ def remake(
 
     Example: partitioner remake evaluation -o evaluation-again
     """
-    from partitioner.reporting import api
+    from partitioner import reporting
 
-    api.remake(folder).save(output)
+    reporting.remake(folder).save(output)
     say(f"Wrote {output}.")

@@ -55,10 +55,10 @@ def serve(
 
     Example: partitioner serve alexnet --listen 127.0.0.1:50051
     """
-    from partitioner.wire import security
+    from partitioner import wire
 
-    security.server_credentials(listen, security.find_token(None), tls_cert, tls_key)
-    from partitioner.runtime.server.server import Server
+    wire.server_credentials(listen, wire.find_token(None), tls_cert, tls_key)
+    from partitioner.runtime import Server
 
     with Server(
         built.workload(model),
@@ -89,7 +89,7 @@ def link(
 
     Example: partitioner link 127.0.0.1:50051 -o lab.json
     """
-    from partitioner.wire.link_probe import measure_link
+    from partitioner.wire import measure_link
 
     if output:
         check_replaceable(output, Link)
@@ -129,10 +129,9 @@ def verify(
     if output:
         check_replaceable(output, Verification)
     question: dict[str, Any] = dict(planning.profiles(device, server), link=link.one())
-    from partitioner.reporting import summaries
-    from partitioner.verification import api
+    from partitioner import reporting, verification
 
-    result = api.verify(
+    result = verification.verify(
         **question,
         model=model,
         model_options=built.keywords(),
@@ -147,5 +146,5 @@ def verify(
         result.save(output)
     if as_json:
         return say_json(result)
-    table = summaries.verification_table(result)
-    return say(table.caption, table, "", *summaries.verification_lines(result))
+    table = reporting.verification_table(result)
+    return say(table.caption, table, "", *reporting.verification_lines(result))

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from partitioner.reporting.escapes import one_line
-from partitioner.reporting.table import Table
+from partitioner.reporting import Table, one_line
 
 # rich takes 0.6 ms for a row, so a longer table is written plainly, as it is to a pipe.
 _MOST_RICH_ROWS = 200

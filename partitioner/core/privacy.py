@@ -19,8 +19,13 @@ from collections import Counter
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import LOSS, Graph, Node, Tensor, names_labels
-from partitioner.core.inputs import given_inputs
-from partitioner.core.inputs import inputs_covered, inputs_named, is_training, label_inputs
+from partitioner.core.inputs import (
+    given_inputs,
+    inputs_covered,
+    inputs_named,
+    is_training,
+    label_inputs,
+)
 from partitioner.core.kinds import is_kind, kind_activates, kind_mixes
 from partitioner.core.labels import INDEX_DTYPES, labels_like
 

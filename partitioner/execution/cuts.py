@@ -12,7 +12,7 @@ from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.graph import LOSS, Graph, names_labels
 from partitioner.core.plan import Plan
 from partitioner.core.privacy import private_nodes, tensors_holding
-from partitioner.tracing.program import Program
+from partitioner.tracing import Program
 
 CutChoice = str | Sequence[str] | Plan
 # By the id of a parameter or a buffer, the stages in which it lives.

@@ -13,8 +13,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Count, Tensor
 from partitioner.core.units import format_dtype
 from partitioner.introspection import internals
-from partitioner.wire.codecs.codec import Codec
-from partitioner.wire.codecs.table import PLAIN, codec_named
+from partitioner.wire import PLAIN, Codec, codec_named
 
 Parts = dict[str, torch.Tensor]
 

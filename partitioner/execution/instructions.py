@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from partitioner.introspection import internals
 from partitioner.introspection.templates import Hole, Nest, Path, Scope, Slot, Submodule
-from partitioner.tracing.actions import Action
-from partitioner.tracing.formulas import Check, Extent, Formula
+from partitioner.tracing import Action, Check, Extent, Formula
 
 AfterNode = Callable[[int, list[int], dict[int, torch.Tensor]], None]
 StageFunction = Callable[[Scope, AfterNode | None], None]

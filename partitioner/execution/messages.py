@@ -7,13 +7,11 @@ import msgspec
 import numpy as np
 import torch
 
+from partitioner import wire
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.execution.forms import Form, take_apart
-from partitioner.tracing.inputs import device_for
-from partitioner.wire import framing
-from partitioner.wire.codecs.codec import Codec
-from partitioner.wire.codecs.table import PLAIN
-from partitioner.wire.framing import ALIGNMENT, Message
+from partitioner.tracing import device_for
+from partitioner.wire import ALIGNMENT, PLAIN, Codec, Message
 
 H = TypeVar("H")
 _DTYPES = {
@@ -44,7 +42,7 @@ def encode(
         else:
             sent[name] = tensor
     raw = {name: _as_raw(tensor) for name, tensor in sent.items()}
-    return framing.write(raw, {"header": _json(header), "forms": _json(forms)})
+    return wire.write_safetensors(raw, {"header": _json(header), "forms": _json(forms)})
 
 
 def decode(
@@ -52,7 +50,7 @@ def decode(
 ) -> tuple[H, dict[str, torch.Tensor]]:
     """The header, which must be a `kind`, and the tensors in their own dtypes and layouts."""
     try:
-        raw, metadata = framing.read(memoryview(message))
+        raw, metadata = wire.read_safetensors(memoryview(message))
         plain = {name: _as_tensor(own) for name, own in raw.items()}
         header = msgspec.json.decode(metadata["header"], type=kind)
         joined = {}
@@ -86,7 +84,7 @@ def in_parts(
     yield part
 
 
-def _as_raw(tensor: torch.Tensor) -> framing.Raw:
+def _as_raw(tensor: torch.Tensor) -> wire.Raw:
     """A view of the tensor's own memory, if that is on the host and contiguous."""
     if tensor.dtype not in _NAMES:
         raise PartitionerError(f"A tensor of {tensor.dtype} cannot cross. Cut elsewhere.")
@@ -94,10 +92,10 @@ def _as_raw(tensor: torch.Tensor) -> framing.Raw:
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     data = np.from_dlpack(flat.view(torch.uint8)).data
-    return framing.Raw(_NAMES[tensor.dtype], tuple(tensor.shape), data)
+    return wire.Raw(_NAMES[tensor.dtype], tuple(tensor.shape), data)
 
 
-def _as_tensor(raw: framing.Raw) -> torch.Tensor:
+def _as_tensor(raw: wire.Raw) -> torch.Tensor:
     dtype = _DTYPES[raw.dtype]
     flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0, dtype=dtype)
     return flat.view(raw.shape).detach()

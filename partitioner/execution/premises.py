@@ -15,8 +15,7 @@ from partitioner.introspection.modules import is_scripted, unwrap
 from partitioner.introspection.origins import is_users_file
 from partitioner.introspection.places import MODEL, Outside, Place
 from partitioner.introspection.templates import FloatType, Scope, Submodule, fill, holes
-from partitioner.tracing.recorder.capture import autocast_depth, autocast_settings
-from partitioner.tracing.recording import Recording
+from partitioner.tracing import Recording, autocast_depth, autocast_settings
 
 
 class Premises:

@@ -23,11 +23,14 @@ from partitioner.introspection.templates import (
     fill,
     holes,
 )
-from partitioner.tracing.formulas import numbers_in
-from partitioner.tracing.inputs import aliases_among
-from partitioner.tracing.program import Program
-from partitioner.tracing.recorder.operations import COMPARED_AT
-from partitioner.tracing.recording import by_name, read_places
+from partitioner.tracing import (
+    COMPARED_AT,
+    Program,
+    aliases_among,
+    by_name,
+    numbers_in,
+    read_places,
+)
 
 
 @dataclass

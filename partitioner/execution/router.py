@@ -11,7 +11,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.execution.route import Call, Route
 from partitioner.introspection.places import ALL, ARGUMENTS, MODEL, Place, Roots
 from partitioner.introspection.templates import OtherPath
-from partitioner.tracing.api import Detour
+from partitioner.tracing import Detour
 
 # Of the routes that were traced later, the one that was unused longest gives way.
 MOST_LATER_ROUTES = 16

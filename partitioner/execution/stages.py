@@ -16,9 +16,7 @@ from partitioner.introspection.templates import (
     Submodule,
     holes,
 )
-from partitioner.tracing.actions import Action
-from partitioner.tracing.formulas import Extent
-from partitioner.tracing.program import Program, Unit
+from partitioner.tracing import Action, Extent, Program, Unit
 
 Tensors = dict[int, torch.Tensor]
 Shapes = dict[int, tuple[int, ...]]

@@ -1,1 +1,8 @@
-"""Other people's profiles and link measurements. Imports no torch."""
+"""Other people's profiles and link measurements. Imports no torch.
+
+Other packages use only the names in `__init__.pyi`. Each is imported when it is first used.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

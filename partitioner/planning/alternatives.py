@@ -65,7 +65,7 @@ def _sampled_values(problem: Problem, plan: Plan) -> Floats:
     return values
 
 
-def pareto_front(problem: Problem, link: Link, resolution: float = 0.0) -> Plans:
+def front_of(problem: Problem, link: Link, resolution: float = 0.0) -> Plans:
     """Every cut that no other beats in both latency and energy, fastest first.
 
     With a `resolution`, cuts closer in latency than that fraction of the whole span are skipped.

@@ -23,8 +23,7 @@ from partitioner.core.options import MachineName, Options
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
 from partitioner.planning.match import match
-from partitioner.wire.codecs.exactness import exact_tensors
-from partitioner.wire.codecs.table import PLAIN, codec_named
+from partitioner.wire import PLAIN, codec_named, exact_tensors
 
 Floats = NDArray[np.float64]
 Placement = NDArray[np.int8]

@@ -45,7 +45,7 @@ class Planner:
     ) -> Sweep:
         """The best cut at every uplink from `start` to `stop`, with the exact switch points."""
         link = _unit_link(downlink_ratio, rtt, radio)
-        return switch_points.sweep(self.problem, link, parse_rate(start), parse_rate(stop))
+        return switch_points.sweep_of(self.problem, link, parse_rate(start), parse_rate(stop))
 
     def holding_range(self, link: Link | str) -> tuple[float, float]:
         """The uplinks, in bit/s, between which the best cut at `link` stays the best."""
@@ -57,7 +57,7 @@ class Planner:
 
     def pareto_front(self, link: Link | str, *, resolution: float = 0.0) -> Plans:
         """The cuts that no other beats in both latency and energy, fastest first."""
-        return alternatives.pareto_front(self.problem, as_link(link), resolution)
+        return alternatives.front_of(self.problem, as_link(link), resolution)
 
     def plan_trace(
         self,

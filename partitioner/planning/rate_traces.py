@@ -77,7 +77,7 @@ class RateTraceProblem:
     def pareto_front(self) -> Plans:
         """The cuts tried that no other beats in both latency and energy, fastest first."""
         placements = [solution.placement for solution in self._best_few(_MOST_LISTED_CUTS)[0]]
-        steady = alternatives.pareto_front(self.problem, self._mean)
+        steady = alternatives.front_of(self.problem, self._mean)
         placements += map(self.problem.placement_of, steady)
         points = []
         for placement in placements:

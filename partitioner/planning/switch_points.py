@@ -31,7 +31,7 @@ class _Answer(NamedTuple):
         return float((self.fixed + self.per_rate / uplink_bps).max())
 
 
-def sweep(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep:
+def sweep_of(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sweep:
     """The best cut at each uplink. `link` gives the round trip, radio and downlink ratio."""
     if from_bps >= to_bps:
         low = format_rate(from_bps)
@@ -106,7 +106,7 @@ def holding_range(problem: Problem, plan: Plan) -> tuple[float, float]:
     ends = []
     for far_bps, unbounded in zip(WIDEST_BPS, (0.0, float("inf")), strict=True):
         low_bps, high_bps = sorted((link.uplink_bps, far_bps))
-        regions = sweep(problem, link, low_bps, high_bps * (1 + 1e-9)).regions
+        regions = sweep_of(problem, link, low_bps, high_bps * (1 + 1e-9)).regions
         spans = [(r, r.from_bps, r.to_bps) for r in regions]
         if not unbounded:
             spans = [(region, end, start) for region, start, end in reversed(spans)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from partitioner.core.memory import Block, BlockKind, Memory, moments
-from partitioner.execution.stages import Tensors
+from partitioner.execution import Tensors
 from partitioner.introspection import internals
 from partitioner.profiling.rig import Probe, Rig
 from partitioner.profiling.workspace import Workspace, workspace_for

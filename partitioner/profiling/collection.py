@@ -14,23 +14,15 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, make_folder
 from partitioner.core.library import load_profile
 from partitioner.core.profile import Machine, Mode, parse_mode
-from partitioner.execution.optimizers.choice import make_optimizer
-from partitioner.hardware.machine import (
-    choose_device,
-    describe_machine,
-    kernel_switches,
-    set_threads,
-)
+from partitioner.execution import make_optimizer
+from partitioner.hardware import choose_device, describe_machine, kernel_switches, set_threads
 from partitioner.introspection.bytecode import digests
 from partitioner.introspection.places import Outside, Place
 from partitioner.introspection.reach import Reach
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.profiling.profiler import profile
-from partitioner.tracing.declarations import node_settings
-from partitioner.workloads.api import workload
-from partitioner.workloads.batches import find_batch
-from partitioner.workloads.steps import traced_on_cpu
-from partitioner.workloads.workload import Workload
+from partitioner.tracing import node_settings
+from partitioner.workloads import Workload, find_batch, traced_on_cpu, workload
 
 # torch calls these methods of modules, autograd functions and optimizers, so no user's code does.
 _CALLED_BY_TORCH = ("forward", "backward", "setup_context", "step")

@@ -12,27 +12,31 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.profile import Method, Mode, Profile, parse_mode
 from partitioner.core.units import format_dtype, parse_seconds
-from partitioner.execution.optimizers.choice import describe_optimizer, make_optimizer
-from partitioner.execution.stages import Runner
-from partitioner.hardware.clocks import clock_for
-from partitioner.hardware.machine import (
+from partitioner.execution import Runner, describe_optimizer, make_optimizer
+from partitioner.hardware import (
     choose_device,
+    clock_for,
     describe_machine,
+    is_out_of_memory,
     set_threads,
     settle_allocator,
 )
-from partitioner.hardware.out_of_memory import is_out_of_memory
 from partitioner.introspection.sandbox import Sandbox, collector_paused
 from partitioner.introspection.templates import Scope, tensors_in
 from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Rig
 from partitioner.profiling.timer import Measurement, Schedule, Timer
 from partitioner.profiling.wire_cost import measure_wire
-from partitioner.tracing.program import Program
-from partitioner.workloads.batches import find_batch
-from partitioner.workloads.placement import place
-from partitioner.workloads.steps import enter_mode, move_modules, trace_step
-from partitioner.workloads.workload import Workload, as_workload
+from partitioner.tracing import Program
+from partitioner.workloads import (
+    Workload,
+    as_workload,
+    enter_mode,
+    find_batch,
+    move_modules,
+    place,
+    trace_step,
+)
 
 MOST_REPEATS = 10_000
 

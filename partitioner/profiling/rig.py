@@ -9,10 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from partitioner.core.memory import moments
-from partitioner.execution.optimizers.choice import groups_within
-from partitioner.execution.optimizers.copies import with_wrapped
-from partitioner.execution.stages import Runner, Shapes, Tensors
-from partitioner.tracing.program import Program
+from partitioner.execution import Runner, Shapes, Tensors, groups_within, with_wrapped
+from partitioner.tracing import Program
 
 
 class Probe:

@@ -10,8 +10,8 @@ import torch
 
 from partitioner.core.memory import Memory
 from partitioner.core.profile import Quality, Timing
-from partitioner.execution.stages import Runner, Shapes, Tensors
-from partitioner.hardware.clocks import Clock
+from partitioner.execution import Runner, Shapes, Tensors
+from partitioner.hardware import Clock
 from partitioner.profiling import corrections, samples
 from partitioner.profiling.allocations import measure_memory
 from partitioner.profiling.progress import ProgressLine

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from partitioner import wire
 from partitioner.core.profile import Packing, WireCost
-from partitioner.execution.messages import decode, encode
-from partitioner.hardware.clocks import clock_for
-from partitioner.wire import transport
-from partitioner.wire.codecs.table import CODECS
+from partitioner.execution import decode, encode
+from partitioner.hardware import clock_for
+from partitioner.wire import CODECS
 
 # From a few numbers to a tensor that no longer fits the nearer caches.
-_SIZES_BYTES = (4, transport.PIECE_BYTES, 2**22)
+_SIZES_BYTES = (4, wire.PIECE_BYTES, 2**22)
 _RUNS = 3
 _CALLS = 15
 # Long enough for threads and cores to go to sleep, as they do while the other machine works.
@@ -39,18 +39,18 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
             times_s.append(now_s() - start_s)
         return statistics.median(times_s)
 
-    server, port = transport.listen("127.0.0.1:0", {"Drop": lambda *_: []}, workers=2)
+    server, port = wire.listen("127.0.0.1:0", {"Drop": lambda *_: []}, workers=2)
     try:
-        with transport.dial(f"127.0.0.1:{port}") as channel:
-            drop = transport.Method(channel, "Drop")
+        with wire.dial(f"127.0.0.1:{port}") as channel:
+            drop = wire.Method(channel, "Drop")
             empty = encode(None, {})
             carry_s = median_s(_CALLS, drop, empty)
-            piece_s = median_s(_CALLS, drop, [bytes(transport.PIECE_BYTES)])
+            piece_s = median_s(_CALLS, drop, [bytes(wire.PIECE_BYTES)])
             wake_s = _wake_s(functools.partial(drop, empty), device, now_s)
     finally:
         server.stop(1).wait()
     pack_s = median_s(_CALLS, encode, None, {})
-    unpack_s = median_s(_CALLS, decode, transport.gather(empty), Any)
+    unpack_s = median_s(_CALLS, decode, wire.gather(empty), Any)
 
     packing = {}
     tensors = [{"x": torch.linspace(-1, 1, size // 4, device=device)} for size in _SIZES_BYTES]
@@ -58,9 +58,9 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
         send_s = []
         receive_s = []
         for tensor in tensors:
-            message = transport.gather(encode(None, tensor, codec))
+            message = wire.gather(encode(None, tensor, codec))
             # Only one piece is copied while the link waits. The rest overlap with sending.
-            end_s = max(0.0, piece_s - carry_s) / 2 * min(1, len(message) / transport.PIECE_BYTES)
+            end_s = max(0.0, piece_s - carry_s) / 2 * min(1, len(message) / wire.PIECE_BYTES)
             send_s.append(end_s + max(0.0, median_s(_RUNS, encode, None, tensor, codec) - pack_s))
             receive_s.append(
                 end_s + max(0.0, median_s(_RUNS, decode, message, Any, device) - unpack_s)

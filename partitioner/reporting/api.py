@@ -14,7 +14,7 @@ from partitioner.core.options import parse_options
 from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
 from partitioner.core.verification import Verification
-from partitioner.planning.epochs import may_have_batch
+from partitioner.planning import may_have_batch
 from partitioner.reporting.document import RECIPE, Report
 from partitioner.reporting.recipe import Case, Recipe
 

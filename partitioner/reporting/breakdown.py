@@ -7,7 +7,7 @@ import numpy as np
 from partitioner.core.cuts import Cuts
 from partitioner.core.profile import Profile
 from partitioner.core.tabular import Row
-from partitioner.planning.memory import MemoryModel
+from partitioner.planning import MemoryModel
 from partitioner.reporting.table import Column, Table
 
 

@@ -24,7 +24,7 @@ def title(profile: Profile) -> str:
     return f"{subject}: {len(graph.nodes)} nodes; {inputs}"
 
 
-def findings(profile: Profile) -> list[str]:
+def findings_of(profile: Profile) -> list[str]:
     """Sentences on the whole step, and on whatever a reader should look at."""
     timed = [(node, t) for node, t in zip(profile.graph.nodes, profile.timings, strict=True) if t]
     return [

@@ -8,9 +8,7 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, Sweep
-from partitioner.planning.alternatives import pareto_front
-from partitioner.planning.problem import Problem
-from partitioner.planning.switch_points import sweep
+from partitioner.planning import Problem, front_of, sweep_of
 from partitioner.reporting.cut_columns import CutColumn, cut_columns
 from partitioner.reporting.node_groups import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
@@ -90,7 +88,7 @@ class Study:
     @cached_property
     def sweep(self) -> Sweep:
         """Along the first link's round trip and ratio of rates, with no deadline."""
-        return sweep(self._swept, self.recipe.links[0], self.recipe.from_bps, self.recipe.to_bps)
+        return sweep_of(self._swept, self.recipe.links[0], self.recipe.from_bps, self.recipe.to_bps)
 
     @cached_property
     def curve(self) -> list[Plan]:
@@ -114,7 +112,7 @@ class Study:
         if self.recipe.options.compute_w is None:
             return []
         resolution = 0.0 if self.problem.search.cut_list else _FRONT_RESOLUTION
-        return [pareto_front(self.problem, link, resolution) for link in self.recipe.links]
+        return [front_of(self.problem, link, resolution) for link in self.recipe.links]
 
 
 def link_names(links: tuple[Link, ...]) -> list[str]:

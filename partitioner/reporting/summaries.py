@@ -59,7 +59,7 @@ def sweep_table(sweep: Sweep) -> Table:
     return Table("The best cut at each uplink, predicted.", columns, sweep.rows())
 
 
-def sweep_lines(sweep: Sweep) -> list[str]:
+def sweep_lines(sweep: Sweep) -> list[str | Table]:
     """All that `partitioner sweep` says."""
     plans = [region.plan for region in sweep.regions]
     link = plans[0].link
@@ -68,7 +68,7 @@ def sweep_lines(sweep: Sweep) -> list[str]:
         f"downlink {link.downlink_bps / link.uplink_bps:g}× the uplink, "
         f"{format_seconds(link.rtt_s)} round trip"
     )
-    lines = [*source_lines(plans[0]), f"  {'link:':8}{shape}", "", table.to_text()]
+    lines: list[str | Table] = [*source_lines(plans[0]), f"  {'link:':8}{shape}", "", table]
     # What leaves the device differs from region to region.
     notes = plans[0].notes_without("raw_input", "labels")
     return [*lines, "", *notes] if notes else lines

@@ -85,7 +85,9 @@ class Table(Tabular):
         titles, *rows = ([text.Text(cell) for cell in line] for line in self._cells())
         shown = table.Table(box=None, pad_edge=False)
         for title, column in zip(titles, self.columns, strict=True):
-            shown.add_column(title, justify="left" if column.kind == "text" else "right", overflow="fold")
+            shown.add_column(
+                title, justify="left" if column.kind == "text" else "right", overflow="fold"
+            )
         for row in rows:
             shown.add_row(*row)
         return shown

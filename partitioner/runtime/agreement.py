@@ -16,8 +16,7 @@ from torch import nn
 from partitioner.core.differences import difference
 from partitioner.core.errors import PartitionerError, some_of
 from partitioner.core.graph import Graph, without_wrappers
-from partitioner.execution.cuts import check_stages
-from partitioner.execution.optimizers.choice import make_optimizer, settings_by_parameter
+from partitioner.execution import check_stages, make_optimizer, settings_by_parameter
 from partitioner.introspection.modules import packed_weights
 from partitioner.runtime.protocol import Blueprint, Mark, Open, Updates, Weights
 

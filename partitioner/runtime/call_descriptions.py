@@ -23,9 +23,8 @@ from partitioner.runtime.protocol import Entry, Trace
 from partitioner.runtime.server.residence import read_entry, read_from_client
 from partitioner.runtime.traced import TracedMode, TracedWorkload
 from partitioner.runtime.values import Tree, Unsendable, Writer
-from partitioner.tracing.api import Detour
-from partitioner.tracing.inputs import Signature, device_for, leaves_by_name
-from partitioner.workloads.workload import Workload
+from partitioner.tracing import Detour, Signature, device_for, leaves_by_name
+from partitioner.workloads import Workload
 
 # The stand-ins of one call may be this many times as large as a message.
 _MOST_MESSAGES = 4

@@ -13,15 +13,14 @@ import torch
 from torch import nn
 
 from partitioner.core.graph import LOSS
-from partitioner.execution.stages import Runner, Shapes, Tensors
-from partitioner.execution.undo import Undo
+from partitioner.execution import Runner, Shapes, Tensors, Undo
 from partitioner.introspection.places import Roots
 from partitioner.introspection.sandbox import RandomState
 from partitioner.runtime.agreement import refuse
 from partitioner.runtime.division import Division
 from partitioner.runtime.predictable import Predictable
 from partitioner.runtime.protocol import Sampled
-from partitioner.tracing.program import Program
+from partitioner.tracing import Program
 
 # Some values of each tensor, by its index in the graph.
 Samples = dict[int, list[float]]

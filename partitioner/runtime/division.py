@@ -12,10 +12,17 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
-from partitioner.execution.cuts import CutChoice, same_cut, stages_at
-from partitioner.execution.messages import encode
-from partitioner.execution.route import Call, Route
-from partitioner.execution.stages import Runner, Shapes, Tensors
+from partitioner.execution import (
+    Call,
+    CutChoice,
+    Route,
+    Runner,
+    Shapes,
+    Tensors,
+    encode,
+    same_cut,
+    stages_at,
+)
 from partitioner.introspection import internals
 from partitioner.introspection.modules import Names, is_predictable, is_scripted
 from partitioner.introspection.places import LOSS, MODEL, Place, Roots, walk
@@ -23,9 +30,7 @@ from partitioner.introspection.templates import ModuleTensor, OtherPath, Scope, 
 from partitioner.runtime.logs import logs_of
 from partitioner.runtime.protocol import Blueprint
 from partitioner.runtime.traced import TracedMode, TracedWorkload
-from partitioner.wire.codecs.codec import Codec
-from partitioner.wire.codecs.exactness import exact_tensors
-from partitioner.wire.framing import Message
+from partitioner.wire import Codec, Message, exact_tensors
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31

@@ -4,7 +4,7 @@ import threading
 from contextlib import closing, suppress
 
 from partitioner.core.errors import PartitionerError
-from partitioner.wire.connection import Connection
+from partitioner.wire import Connection
 
 INTERVAL_S = 2.0
 # A server that is full takes a client for dead after this long without a sign.

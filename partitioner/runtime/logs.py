@@ -9,7 +9,7 @@ from typing import Any
 
 from partitioner.introspection.places import Outside
 from partitioner.runtime.values import Reader, Unsendable, Writer
-from partitioner.tracing.state import Resident
+from partitioner.tracing import Resident
 
 Logs = dict[str, list[Any]]
 

@@ -16,8 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
-from partitioner.execution.optimizers.choice import is_torchs, own_options
-from partitioner.execution.optimizers.copies import states_of
+from partitioner.execution import is_torchs, own_options, states_of
 from partitioner.runtime.agreement import named_state, refuse
 
 State = dict[torch.Tensor, dict[str, Any]]

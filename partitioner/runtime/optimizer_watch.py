@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError
-from partitioner.execution.optimizers.choice import own_options, refuse_hooks
-from partitioner.execution.optimizers.copies import states_of, with_wrapped
+from partitioner.execution import own_options, refuse_hooks, states_of, with_wrapped
 from partitioner.introspection import internals
 from partitioner.runtime.client.changes import RECONNECT
 from partitioner.runtime.optimizer_state import read_state

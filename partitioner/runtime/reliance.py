@@ -12,7 +12,7 @@ from partitioner.introspection.modules import TORCHS_OWN, is_predictable, is_scr
 from partitioner.introspection.places import MISSING, Outside, Place, Roots
 from partitioner.introspection.templates import Submodule
 from partitioner.runtime.division import Division
-from partitioner.tracing.actions import Action
+from partitioner.tracing import Action
 
 
 def remote_modules(

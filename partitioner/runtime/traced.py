@@ -9,7 +9,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
-from partitioner.execution.optimizers.choice import make_optimizer, refuse_hooks
+from partitioner.execution import make_optimizer, refuse_hooks
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.places import LOSS, MODEL, Roots
 from partitioner.introspection.sandbox import Sandbox, collector_paused
@@ -17,12 +17,8 @@ from partitioner.introspection.templates import holes
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.protocol import Updates, Weights
 from partitioner.runtime.values import Vocabulary, vocabulary_of
-from partitioner.tracing.api import Detour
-from partitioner.tracing.declarations import node_settings
-from partitioner.tracing.program import Program
-from partitioner.tracing.recorder.attributes import LATE_SWITCH
-from partitioner.workloads.steps import enter_mode, trace_step
-from partitioner.workloads.workload import Workload
+from partitioner.tracing import LATE_SWITCH, Detour, Program, node_settings
+from partitioner.workloads import Workload, enter_mode, trace_step
 
 
 class TracedMode(NamedTuple):

@@ -11,16 +11,14 @@ from partitioner.core.link import Link, as_link
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Machine, Profile
 from partitioner.core.verification import Verification
-from partitioner.hardware.machine import choose_device, describe_machine, set_threads
+from partitioner.hardware import choose_device, describe_machine, set_threads
 from partitioner.introspection.sandbox import Sandbox
-from partitioner.planning.planner import Planner
-from partitioner.planning.problem import Problem
-from partitioner.profiling.progress import ProgressLine
-from partitioner.runtime.traced import TracedWorkload
+from partitioner.planning import Planner, Problem
+from partitioner.profiling import ProgressLine
+from partitioner.runtime import TracedWorkload
 from partitioner.verification.bench import Bench, check_hardware
 from partitioner.verification.local_server import emulated
-from partitioner.workloads.api import workload
-from partitioner.workloads.steps import move_modules
+from partitioner.workloads import move_modules, workload
 
 
 def verify(

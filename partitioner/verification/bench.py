@@ -18,11 +18,9 @@ from partitioner.introspection.modules import wrapped
 from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import tensors_in
-from partitioner.runtime.client.client import Client
-from partitioner.runtime.traced import TracedWorkload
-from partitioner.wire.codecs.table import codec_named
-from partitioner.wire.connection import Connection
-from partitioner.workloads.placement import place
+from partitioner.runtime import Client, TracedWorkload
+from partitioner.wire import Connection, codec_named
+from partitioner.workloads import place
 
 _WARMUP_STEPS = 2
 # The chosen cut is timed again beside at most two others, if they came close to it.

@@ -14,7 +14,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.profile import Machine
 from partitioner.verification.paced_link import PacedLink
-from partitioner.wire.security import split_address
+from partitioner.wire import split_address
 
 
 class Recipe(msgspec.Struct):
@@ -67,8 +67,8 @@ def _serve() -> None:
     # The model's own code may print, and this process's output is for the address alone.
     answer = sys.stdout
     sys.stdout = sys.stderr
-    from partitioner.runtime.server.server import Server
-    from partitioner.workloads.api import workload
+    from partitioner.runtime import Server
+    from partitioner.workloads import workload
 
     recipe = msgspec.json.decode(sys.stdin.readline(), type=Recipe)
     with Server(workload(recipe.model, **recipe.options), **recipe.server) as server:

@@ -37,7 +37,7 @@ def value_bytes(dtype: str) -> int:
     return 1 if dtype == "BOOL" else int(dtype.lstrip("BCFIU")) // 8
 
 
-def write(tensors: Mapping[str, Raw], metadata: dict[str, str]) -> Message:
+def write_safetensors(tensors: Mapping[str, Raw], metadata: dict[str, str]) -> Message:
     """The widest types come first, and then the largest, which keeps most tensors aligned."""
     table: dict[str, Any] = {_METADATA: metadata}
     order = sorted(tensors, key=lambda n: (-value_bytes(tensors[n].dtype), -len(tensors[n].data)))
@@ -51,7 +51,7 @@ def write(tensors: Mapping[str, Raw], metadata: dict[str, str]) -> Message:
     return [len(start).to_bytes(8, "little") + start, *(tensors[name].data for name in order)]
 
 
-def read(buffer: memoryview) -> tuple[dict[str, Raw], dict[str, str]]:
+def read_safetensors(buffer: memoryview) -> tuple[dict[str, Raw], dict[str, str]]:
     """The tensors and the metadata. Raises unless the tensors fill the buffer exactly."""
     data_at = 8 + int.from_bytes(buffer[:8], "little")
     table = msgspec.json.decode(buffer[8:data_at])

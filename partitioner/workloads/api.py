@@ -16,12 +16,12 @@ from partitioner.core.errors import PartitionerError, first_line, suggest
 from partitioner.core.files import PathLike
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import map_leaves
-from partitioner.tracing.inputs import as_arguments
+from partitioner.tracing import as_arguments
 from partitioner.workloads import builtin
 from partitioner.workloads.batches import find_batch
 from partitioner.workloads.code import import_object
+from partitioner.workloads.definition import Workload, as_workload
 from partitioner.workloads.weights import load_weights
-from partitioner.workloads.workload import Workload, as_workload
 
 SEED = 0
 MAX_INPUT_ELEMENTS = 2**31

@@ -15,10 +15,9 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from partitioner.introspection.templates import Scope, Submodule, tensors_in
-from partitioner.tracing.inputs import batch_size_of
-from partitioner.tracing.program import Program
+from partitioner.tracing import Program, batch_size_of
+from partitioner.workloads.definition import Workload
 from partitioner.workloads.steps import traced_on_cpu
-from partitioner.workloads.workload import Workload
 
 _IMAGE_AXES = 4
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)

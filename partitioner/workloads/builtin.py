@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from partitioner.workloads import networks
-from partitioner.workloads.workload import Workload
+from partitioner.workloads.definition import Workload
 
 
 def cross_entropy(output: Any, labels: Tensor) -> Tensor:

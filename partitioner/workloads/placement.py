@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from partitioner.hardware.out_of_memory import is_out_of_memory
+from partitioner.hardware import is_out_of_memory
 from partitioner.introspection.templates import map_leaves, tensors_in
-from partitioner.tracing.inputs import device_for
+from partitioner.tracing import device_for
 
 Result = TypeVar("Result")
 # Every choice among eight tensors. A refused try costs at most one forward pass.

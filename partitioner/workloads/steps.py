@@ -12,12 +12,9 @@ from partitioner.core.profile import Mode
 from partitioner.introspection.modes import switch
 from partitioner.introspection.modules import minds_its_mode
 from partitioner.introspection.sandbox import Sandbox, collector_paused
-from partitioner.tracing.api import Detour, trace_subject
-from partitioner.tracing.program import Program
-from partitioner.tracing.recorder.attempt import Subject
-from partitioner.tracing.recorder.losses import as_loss
+from partitioner.tracing import Detour, Program, Subject, as_loss, trace_subject
+from partitioner.workloads.definition import Workload
 from partitioner.workloads.placement import place
-from partitioner.workloads.workload import Workload
 
 
 def move_modules(work: Workload, device: torch.device) -> None:

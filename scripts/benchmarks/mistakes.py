@@ -11,7 +11,7 @@ from torch import nn
 
 import partitioner as pt
 from partitioner.reporting.breakdown import cut_table
-from partitioner.reporting.findings import findings
+from partitioner.reporting.findings import findings_of
 
 TICK_S = 0.0156
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -100,7 +100,7 @@ def preact_resnet56():
             (own["forward_s"], own["backward_s"]) for own in profile.rows() if "relu" in own["node"]
         ]
         row(work.name, ms(step_s), *map(ms, np.sum(relus, axis=0)))
-        remarks += [f"{work.name}: {line}" for line in findings(profile) if "proportion" in line]
+        remarks += [f"{work.name}: {line}" for line in findings_of(profile) if "proportion" in line]
     print(*remarks, sep="\n")
 
 

@@ -12,7 +12,7 @@ import partitioner as pt
 from partitioner.hardware.clocks import Clock, EventClock
 from partitioner.profiling import corrections, profiler
 from partitioner.reporting.breakdown import cut_table
-from partitioner.reporting.findings import findings
+from partitioner.reporting.findings import findings_of
 
 
 class Host:
@@ -166,7 +166,7 @@ def test_each_phase_goes_to_its_own_node(machine):
         assert timing.in_head_s == pytest.approx(timing.total_s, abs=1e-9) == timing.in_tail_s
         assert timing.samples_s == pytest.approx([timing.total_s] * 4)
     assert profile.quality.sum_error == pytest.approx(0)
-    assert any("out of proportion in 1 (Costly)" in line for line in findings(profile))
+    assert any("out of proportion in 1 (Costly)" in line for line in findings_of(profile))
 
 
 def test_the_update_of_a_wrapped_optimizer_goes_to_each_node(machine):
@@ -224,7 +224,7 @@ def test_throttling_shows_as_drift(machine):
         machine, (functools.partial(next, heat),), (0.01,), mode="inference", repeats=12
     )
     assert profile.quality.drift > 0.2
-    assert any("slowed down" in line for line in findings(profile))
+    assert any("slowed down" in line for line in findings_of(profile))
 
 
 def test_halves_that_fit_the_cache_are_predicted_faster(machine):

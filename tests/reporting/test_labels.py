@@ -120,7 +120,7 @@ def test_a_caveat_is_kept_whatever_its_words(name):
     assert "labels leave" not in methods and "a what-if, not a measurement" not in methods
     lines = sweep_lines(pt.sweep(device, server, private="input"))
     assert caveat in lines
-    assert not any("leaves the device" in line for line in lines)
+    assert not any("leaves the device" in line for line in lines if isinstance(line, str))
 
 
 def test_a_version_1_report_is_remade_with_its_profiles_migrated():

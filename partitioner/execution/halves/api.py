@@ -24,8 +24,7 @@ from partitioner.execution.router import Router
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.places import MODEL
 from partitioner.introspection.sandbox import Sandbox, collector_paused
-from partitioner.tracing.api import Detour, trace_program
-from partitioner.tracing.program import Program
+from partitioner.tracing import Detour, Program, trace_program
 
 
 @collector_paused()

@@ -7,15 +7,14 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
-from partitioner.execution.messages import decode
-from partitioner.hardware.clocks import clock_for
+from partitioner.execution import decode
+from partitioner.hardware import clock_for
 from partitioner.introspection.places import detached_copy
 from partitioner.introspection.templates import leaves
 from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.division import Named
 from partitioner.runtime.protocol import Ran, Run
-from partitioner.wire.connection import NoAnswer
-from partitioner.wire.framing import Message
+from partitioner.wire import Message, NoAnswer
 
 # A call yields each request with its tensors, is sent the reply, and returns its result.
 Exchange = Generator[tuple[Run, Named], tuple[Ran, Named], Any]

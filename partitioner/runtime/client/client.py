@@ -10,12 +10,8 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
-from partitioner.execution.cuts import CutChoice
-from partitioner.execution.premises import present_autocast
-from partitioner.execution.route import Call, Route
-from partitioner.execution.router import Router
-from partitioner.execution.stages import Tensors
-from partitioner.hardware.machine import settle_allocator
+from partitioner.execution import Call, CutChoice, Route, Router, Tensors, present_autocast
+from partitioner.hardware import settle_allocator
 from partitioner.introspection.modes import overrides_train
 from partitioner.introspection.templates import OtherPath
 from partitioner.runtime.client.calls import Exchange, Resumable
@@ -29,9 +25,7 @@ from partitioner.runtime.optimizer_watch import FetchOnUse
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import Reader
-from partitioner.wire.codecs.codec import Codec
-from partitioner.wire.connection import Connection, Forgotten, NoAnswer
-from partitioner.wire.framing import Message
+from partitioner.wire import Codec, Connection, Forgotten, Message, NoAnswer
 
 log = logging.getLogger("partitioner")
 Batch = tuple[Any, Any, Any]

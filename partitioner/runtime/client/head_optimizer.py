@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from partitioner.core.errors import PartitionerError
-from partitioner.execution.messages import encode, in_parts
-from partitioner.execution.optimizers.choice import (
+from partitioner.execution import (
     apply_settings,
+    encode,
     group_settings,
+    in_parts,
     make_optimizer,
+    probe,
     set_rate,
     settings_by_parameter,
 )
-from partitioner.execution.optimizers.probe import probe
 from partitioner.introspection import internals
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.client.interrupts import HeldInterrupts

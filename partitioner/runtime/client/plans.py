@@ -5,9 +5,9 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.units import format_bytes
-from partitioner.hardware.machine import choose_device
+from partitioner.hardware import choose_device
 from partitioner.runtime.division import Division
-from partitioner.wire.codecs.codec import Codec
+from partitioner.wire import Codec
 
 
 def head_device(plan: Plan, present: torch.device) -> torch.device:

@@ -13,8 +13,8 @@ from partitioner.core.files import PathLike
 from partitioner.core.graph import LABELS
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode, parse_mode
-from partitioner.execution.cuts import CutChoice
-from partitioner.hardware.machine import choose_device
+from partitioner.execution import CutChoice
+from partitioner.hardware import choose_device
 from partitioner.introspection import internals
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.sandbox import collector_paused
@@ -22,11 +22,9 @@ from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.client.client import Client
 from partitioner.runtime.client.plans import head_device
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.inputs import Signature
-from partitioner.wire.codecs.table import PLAIN, codec_named
-from partitioner.wire.connection import Connection
-from partitioner.workloads.steps import move_modules
-from partitioner.workloads.workload import Workload, as_workload
+from partitioner.tracing import Signature
+from partitioner.wire import PLAIN, Connection, codec_named
+from partitioner.workloads import Workload, as_workload, move_modules
 
 
 class RemoteModel(nn.Module):

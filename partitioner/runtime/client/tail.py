@@ -11,9 +11,15 @@ import torch
 from partitioner.core.errors import PartitionerError
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes
-from partitioner.execution.cuts import CutChoice, Homes, no_such_cut, same_cut
-from partitioner.execution.messages import decode, encode
-from partitioner.execution.router import MOST_LATER_ROUTES
+from partitioner.execution import (
+    MOST_LATER_ROUTES,
+    CutChoice,
+    Homes,
+    decode,
+    encode,
+    no_such_cut,
+    same_cut,
+)
 from partitioner.introspection import internals
 from partitioner.introspection.looks import Change, Watch
 from partitioner.introspection.modules import Names, unwrap
@@ -39,12 +45,8 @@ from partitioner.runtime.protocol import (
 )
 from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.tracing.api import Detour
-from partitioner.tracing.inputs import device_for
-from partitioner.wire.codecs.codec import Codec
-from partitioner.wire.connection import Connection, Forgotten
-from partitioner.wire.framing import Message
-from partitioner.wire.transport import gather, size_bytes
+from partitioner.tracing import Detour, device_for
+from partitioner.wire import Codec, Connection, Forgotten, Message, gather, size_bytes
 
 
 class RemoteTail:

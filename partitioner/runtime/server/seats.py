@@ -8,7 +8,7 @@ from pathlib import Path
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.runtime import heartbeat
 from partitioner.runtime.server.session import Session
-from partitioner.wire.connection import Forgotten
+from partitioner.wire import Forgotten
 
 log = logging.getLogger("partitioner")
 _MOST_REMEMBERED = 10_000

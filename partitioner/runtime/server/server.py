@@ -10,17 +10,13 @@ import grpc
 import torch
 from torch import nn
 
+from partitioner import wire
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import PathLike, check_writable
 from partitioner.core.profile import Mode
 from partitioner.core.units import parse_bytes
-from partitioner.execution.messages import decode, encode
-from partitioner.hardware.machine import (
-    choose_device,
-    describe_machine,
-    set_threads,
-    settle_allocator,
-)
+from partitioner.execution import decode, encode
+from partitioner.hardware import choose_device, describe_machine, set_threads, settle_allocator
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.protocol import (
@@ -41,12 +37,8 @@ from partitioner.runtime.server.session import Session
 from partitioner.runtime.server.worker import Worker
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import address_of
-from partitioner.wire import security, transport
-from partitioner.wire.connection import Forgotten
-from partitioner.wire.framing import Message
-from partitioner.wire.link_probe import answer_probe
-from partitioner.workloads.steps import move_modules
-from partitioner.workloads.workload import Workload, as_workload
+from partitioner.wire import Forgotten, Message, answer_probe
+from partitioner.workloads import Workload, as_workload, move_modules
 
 _GRACE_S = 10.0
 
@@ -77,8 +69,8 @@ class Server:
         device: str | None = None,
         threads: int | None = None,
     ) -> None:
-        token = security.find_token(token)
-        credentials = security.server_credentials(listen, token, tls_cert, tls_key)
+        token = wire.find_token(token)
+        credentials = wire.server_credentials(listen, token, tls_cert, tls_key)
         self._max_message_bytes = parse_bytes(max_message)
         if not 1 <= max_clients <= 1000:
             raise PartitionerError(f"Cannot serve {max_clients} clients. Give from 1 to 1000.")
@@ -109,15 +101,15 @@ class Server:
             name: functools.partial(self._worker.call, job) for name, job in jobs.items()
         }
         calls |= {"Beat": self._beat, "Probe": answer_probe}
-        self._server, port = transport.listen(
+        self._server, port = wire.listen(
             listen,
             {name: _refusing(handler) for name, handler in calls.items()},
             workers=4 * max_clients + 8,
             max_message_bytes=self._max_message_bytes,
             credentials=credentials,
-            gate=token and security.TokenGate(token),
+            gate=token and wire.TokenGate(token),
         )
-        self.address = f"{security.split_address(listen)[0]}:{port}"
+        self.address = f"{wire.split_address(listen)[0]}:{port}"
 
     def __enter__(self) -> "Server":
         return self
@@ -234,7 +226,7 @@ class Server:
         return []
 
 
-def _refusing(handler: Callable[[memoryview], Message]) -> transport.Handler:
+def _refusing(handler: Callable[[memoryview], Message]) -> wire.Handler:
     def handle(message: memoryview, context: Any) -> Message:
         code = grpc.StatusCode.FAILED_PRECONDITION
         try:

@@ -13,17 +13,18 @@ from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import make_folder, write_atomically
 from partitioner.core.graph import without_wrappers
 from partitioner.core.profile import Mode
-from partitioner.execution.messages import encode, in_parts
-from partitioner.execution.optimizers.choice import (
+from partitioner.execution import (
+    MOST_LATER_ROUTES,
+    Tensors,
+    Undo,
     apply_settings,
+    encode,
+    in_parts,
     make_optimizer,
     retarget,
     set_rate,
 )
-from partitioner.execution.router import MOST_LATER_ROUTES
-from partitioner.execution.stages import Tensors
-from partitioner.execution.undo import Undo
-from partitioner.hardware.clocks import clock_for
+from partitioner.hardware import clock_for
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.places import Place, detached_copy
 from partitioner.introspection.templates import OtherPath, Scope
@@ -57,8 +58,7 @@ from partitioner.runtime.server.copies import copy_of
 from partitioner.runtime.server.residence import Residence
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.wire.codecs.table import codec_named
-from partitioner.wire.framing import Message
+from partitioner.wire import Message, codec_named
 
 _FETCH_BYTES = 64_000_000
 

@@ -8,7 +8,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.graph import LOSS
-from partitioner.hardware.out_of_memory import is_out_of_memory
+from partitioner.hardware import is_out_of_memory
 from partitioner.introspection import places
 from partitioner.introspection.templates import (
     Hole,

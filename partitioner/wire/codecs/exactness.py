@@ -13,8 +13,8 @@ import re
 from collections.abc import Sequence
 
 from partitioner.core.graph import LOSS, Graph, Node, Tensor
-from partitioner.core.kinds import is_kind, kind_activates, kind_magnifies, kind_mixes
 from partitioner.core.inputs import given_inputs
+from partitioner.core.kinds import is_kind, kind_activates, kind_magnifies, kind_mixes
 from partitioner.wire.codecs.rows import row_length
 
 # A longer row that goes straight into a linear layer is taken for a signal, in one unit.

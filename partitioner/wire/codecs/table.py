@@ -12,5 +12,7 @@ CODECS = {codec.name: codec for codec in (PLAIN, Fp16(), Int8())}
 def codec_named(name: str) -> Codec:
     """The codec, or an error that lists them."""
     if name not in CODECS:
-        raise PartitionerError(f"The precision {name!r} is unknown. Use one of {', '.join(CODECS)}.")
+        raise PartitionerError(
+            f"The precision {name!r} is unknown. Use one of {', '.join(CODECS)}."
+        )
     return CODECS[name]

@@ -9,7 +9,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection.modules import unwrap
-from partitioner.tracing.inputs import as_arguments
+from partitioner.tracing import as_arguments
 
 
 @dataclass(frozen=True)
