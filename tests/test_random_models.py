@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 import partitioner as pt
 from tests import patterns
-from tests.splitting import over_wire
+from tests.splitting import assert_same_training, over_wire
 
 pytestmark = pytest.mark.filterwarnings("ignore:The cut after")
-CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 def loss(output):
@@ -96,7 +96,7 @@ def check(seed, split, tmp_path):
             if (meddle := patterns.HABITS[name].meddle) and rng.random() < 0.4:
                 meddle(model.home_of(name))
                 meddle(whole.home_of(name))
-        assert_close(state_dict(), whole.state_dict(), **CLOSE)
+        assert_same_training(state_dict(), whole.state_dict(), patterns.build(links).state_dict())
     assert_close(patterns.visible_state(model), patterns.visible_state(whole), **CLOSE)
 
 

@@ -1,13 +1,16 @@
 import copy
+import heapq
 import os
 import pickle
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -23,11 +26,14 @@ from partitioner.execution.messages import decode, encode
 from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.agreement import check_weights, fingerprint
 from partitioner.runtime.server.session import Session
+from partitioner.verification import paced_link
 from partitioner.verification.paced_link import PacedLink
+from partitioner.wire import link_probe
 from partitioner.wire.codecs.table import CODECS
 from partitioner.wire.connection import NoAnswer
+from partitioner.wire.security import split_address
 from partitioner.wire.transport import size_bytes
-from tests.splitting import fresh
+from tests.splitting import assert_same_training, fresh
 from tests.tracing.awkward import MODELS, padded_encoder
 
 TOKEN = "a-token-of-some-length"
@@ -67,8 +73,14 @@ def train_unsplit(work, steps):
     return model, losses
 
 
+def assert_small_was_trained(state, steps):
+    expected, _ = train_unsplit(small(), steps)
+    assert_same_training(state, expected.state_dict(), small().model.state_dict())
+
+
 def assert_trains_as_unsplit(build, at, steps):
     work = build()
+    start = copy.deepcopy(work.model.state_dict())
     expected, losses = train_unsplit(work, steps)
     with (
         pt.Server(build(), device="cpu") as server,
@@ -76,7 +88,7 @@ def assert_trains_as_unsplit(build, at, steps):
     ):
         found = [remote.step(*fresh(args), labels=labels) for *args, labels in steps]
         assert found == pytest.approx(losses, rel=1e-4)
-        assert_close(remote.state_dict(), expected.state_dict())
+        assert_same_training(remote.state_dict(), expected.state_dict(), start)
         args = steps[-1][:-1]
         assert_close(
             tensors_in(remote.eval()(*fresh(args))), tensors_in(expected.eval()(*fresh(args)))
@@ -158,8 +170,11 @@ def test_narrow_training_stays_near(precision):
         pt.connect(server.address, small(), at="2", precision=precision) as remote,
     ):
         losses = [remote.step(x, labels=y) for x, y in steps]
-    expected = train_unsplit(small(), steps)[1]
+        trained = remote.state_dict()
+    model, expected = train_unsplit(small(), steps)
     assert losses != expected and losses == pytest.approx(expected, rel=0.05)
+    # Five steps hardly move the loss, so only the weights show that both sides have trained.
+    assert_same_training(trained, model.state_dict(), small().model.state_dict(), tolerance=0.02)
 
 
 def test_several_clients_each_train_a_tail_of_their_own():
@@ -172,7 +187,7 @@ def test_several_clients_each_train_a_tail_of_their_own():
     with pt.Server(small()) as server, ThreadPoolExecutor(4) as pool:
         clients = [pt.connect(server.address, small(), at=at) for at in ("0", "2", "3", ["0", "4"])]
         for seed, state in enumerate(pool.map(train, clients, range(4))):
-            assert_close(state, train_unsplit(small(), batches(15, seed))[0].state_dict())
+            assert_small_was_trained(state, batches(15, seed))
         with pt.connect(server.address, small(), at="0", mode="inference") as remote:
             assert_close(remote(*small().args), small().model.eval()(*small().args))
 
@@ -280,7 +295,7 @@ def test_a_step_whose_reply_is_lost_is_applied_once(at, lost):
                 remote.step(x, labels=y)
             except NoAnswer:
                 remote.step(x.clone(), labels=y)
-        assert_close(remote.state_dict(), train_unsplit(small(), steps)[0].state_dict())
+        assert_small_was_trained(remote.state_dict(), steps)
 
 
 def test_a_stalled_server_gives_an_error_and_the_step_can_be_completed(monkeypatch):
@@ -295,7 +310,7 @@ def test_a_stalled_server_gives_an_error_and_the_step_can_be_completed(monkeypat
         finally:
             released.set()
         remote._client._line.timeout_s = 60
-        assert_close(remote.state_dict(), train_unsplit(small(), steps)[0].state_dict())
+        assert_small_was_trained(remote.state_dict(), steps)
 
 
 DYING = """
@@ -353,7 +368,7 @@ def test_a_tail_that_was_not_fetched_is_saved_when_its_client_leaves():
             for x, y in steps:
                 remote.step(x, labels=y)
         work.model.load_state_dict(safetensors.torch.load_file(*server.saved), strict=False)
-    assert_close(work.model.state_dict(), train_unsplit(small(), steps)[0].state_dict())
+    assert_small_was_trained(work.model.state_dict(), steps)
 
 
 @pytest.fixture
@@ -387,7 +402,9 @@ def test_tls_and_the_token_are_both_enforced(tls):
             with pytest.raises(pt.PartitionerError, match=message):
                 pt.connect(server.address, small(), at="0", **options)
         with pt.connect(server.address, small(), at="0", tls_ca="cert.pem", token=TOKEN) as remote:
-            assert remote.step(*small().args, labels=small().labels) > 0
+            work = small()
+            expected = work.loss(work.model(*work.args), work.labels).item()
+            assert remote.step(*work.args, labels=work.labels) == pytest.approx(expected, rel=1e-4)
 
 
 def test_stopping_twice_is_harmless():
@@ -401,7 +418,82 @@ def test_a_port_in_use_is_refused():
         pt.Server(small(), listen=server.address)
 
 
-def test_a_measured_link_is_no_faster_than_its_pacing(cli):
+class SimulatedLink:
+    """Stands for the probe's connection, clock and threads. Time passes only as `link` says.
+
+    Bytes queue for each direction, and the round trips of calls on different threads overlap.
+    The first call also has to connect, and each batch of calls starts `lag_s` late.
+    """
+
+    def __init__(self, link, lag_s):
+        self.link = link
+        self.lag_s = lag_s
+        self.now_s = 0.0
+        self.free_at_s = {"up": 1.0, "down": 0.0}
+
+    def call(self, name, message):
+        request = memoryview(b"".join(message))
+        reply = memoryview(b"".join(link_probe.answer_probe(request)))
+        self.carry("up", len(request), self.link.uplink_bps)
+        self.carry("down", len(reply), self.link.downlink_bps)
+        return reply
+
+    def carry(self, direction, count_bytes, rate_bps):
+        sent_s = max(self.now_s, self.free_at_s[direction]) + 8 * count_bytes / rate_bps
+        self.free_at_s[direction] = sent_s
+        self.now_s = sent_s + self.link.rtt_s / 2
+
+    def close(self):
+        pass
+
+    def pool(self, thread_count):
+        def map_on_threads(function, items):
+            idle_at_s = [self.now_s + self.lag_s] * thread_count
+            for item in items:
+                self.now_s = heapq.heappop(idle_at_s)
+                yield function(item)
+                heapq.heappush(idle_at_s, self.now_s)
+            self.now_s = max(idle_at_s)
+
+        return nullcontext(SimpleNamespace(map=map_on_threads))
+
+
+@pytest.mark.parametrize(("lag_s", "tolerance"), [(0.0, 1e-3), (0.01, 0.011)])
+@pytest.mark.parametrize(
+    ("uplink_bps", "downlink_bps", "rtt_s"),
+    [(2e5, 1e6, 0.6), (5e6, 14e6, 0.05), (3e8, 1e8, 0.002)],
+)
+def test_a_known_link_is_measured(uplink_bps, downlink_bps, rtt_s, lag_s, tolerance, monkeypatch):
+    """A rate is timed for a second or more, so a lag of 10 ms costs it at most 1%."""
+    line = SimulatedLink(pt.Link(uplink_bps, downlink_bps, rtt_s), lag_s)
+    monkeypatch.setattr(link_probe, "Connection", lambda address: line)
+    monkeypatch.setattr(link_probe, "ThreadPoolExecutor", line.pool)
+    monkeypatch.setattr(link_probe, "time", SimpleNamespace(perf_counter=lambda: line.now_s))
+    found = pt.measure_link("simulated")
+    assert found.uplink_bps == pytest.approx(uplink_bps, rel=tolerance)
+    assert found.downlink_bps == pytest.approx(downlink_bps, rel=tolerance)
+    assert found.rtt_s == pytest.approx(rtt_s, rel=1e-3)
+
+
+def test_a_paced_link_holds_bytes_back_for_their_rate_and_half_a_round_trip(monkeypatch):
+    """The clock stands still, so the longest wait is the time at which the last byte is due."""
+    waits_s = []
+    clock = SimpleNamespace(perf_counter=lambda: 0.0, sleep=waits_s.append)
+    monkeypatch.setattr(paced_link, "time", clock)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(PacedLink(listener.getsockname()[1], pt.Link("8kbps", "4kbps", "1s"))) as paced,
+        socket.create_connection(split_address(paced.address)) as client,
+        listener.accept()[0] as server,
+    ):
+        for sender, receiver, due_s in [(client, server, 4 + 0.5), (server, client, 8 + 0.5)]:
+            sender.sendall(bytes(4000))
+            assert len(receiver.recv(4000, socket.MSG_WAITALL)) == 4000
+            assert max(waits_s) == pytest.approx(due_s)
+
+
+def test_the_link_command_measures_a_real_connection(cli):
+    """A busy machine can only make the link look slower, so only that side is bounded."""
     link = pt.Link("2Mbps", "4Mbps", "20ms")
     with (
         pt.Server(small()) as server,
@@ -410,10 +502,8 @@ def test_a_measured_link_is_no_faster_than_its_pacing(cli):
         assert cli("link", paced.address, "-o", "link.json").status == 0
     found = pt.load("link.json")
     assert found.rtt_s >= link.rtt_s
-    assert (
-        0 < found.uplink_bps < 1.2 * link.uplink_bps
-        and 0 < found.downlink_bps < 1.2 * link.downlink_bps
-    )
+    assert found.uplink_bps < 1.2 * link.uplink_bps
+    assert found.downlink_bps < 1.2 * link.downlink_bps
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -1,11 +1,181 @@
 import json
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
 
 import pytest
-from msgspec.structs import replace
+import torch
+from msgspec.structs import astuple, replace
+from torch import nn
 
 import partitioner as pt
+from partitioner.execution.messages import decode
+from partitioner.profiling import profiler
+from partitioner.runtime.client import calls
+from partitioner.runtime.server import session
+from partitioner.verification import api, bench, local_server, paced_link
+from partitioner.wire.connection import Connection
+from tests.profiling.test_timing import Costly, Host
 
 MODEL = ["--model", "residual-learning", "--input", "2x1x16x16"]
+# 1,000 bytes a second up, and 2,000 down.
+CLAIMED = pt.Link("8kbps", "16kbps", "500ms")
+STALL_S = 100.0
+
+
+class FakeTestbed(Host):
+    """A device, a server and a link on one clock, which moves only for layers and tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.side = "device"
+        self.slowness = {"device": 1.0, "server": 0.25}
+        # What each layer multiplies its output by.
+        self.gains = {"device": 1.0, "server": 1.0}
+        self.link = CLAIMED
+        self.calls = Counter()
+        self.stalled_calls = ()
+
+    def work(self, duration_s):
+        self.now_s += duration_s * self.slowness[self.side]
+
+    @contextmanager
+    def on(self, side):
+        self.side = side
+        try:
+            yield
+        finally:
+            self.side = "device"
+
+    def carry(self, message, rate_bps):
+        _, tensors = decode(memoryview(bytearray().join(message)), Any)
+        # The cost model leaves out headers and the scalar loss, so they are free here too.
+        size_bytes = sum(t.nbytes for t in tensors.values() if t.dim())
+        self.now_s += 8 * size_bytes / rate_bps + self.link.rtt_s / 2
+
+    def run(self, line, message, call):
+        self.calls[line] += 1
+        if self.calls[line] in self.stalled_calls:
+            self.now_s += STALL_S
+        self.carry(message, self.link.uplink_bps)
+        with self.on("server"):
+            reply = call(line, "Run", message)
+        self.carry([reply], self.link.downlink_bps)
+        return reply
+
+
+class Narrowing(Costly):
+    """Takes `duration_s` in each direction, and gives `size_bytes`."""
+
+    def __init__(self, machine, duration_s, size_bytes):
+        super().__init__(machine, duration_s, duration_s)
+        self.width = size_bytes // 4
+        self.gain = lambda: machine.gains[machine.side]
+
+    def forward(self, x):
+        return super().forward(x)[:, : self.width] * self.gain()
+
+
+@pytest.fixture
+def testbed(monkeypatch, tmp_path):
+    """The real profiler, client and server, with this model: 4,000 B of input, and then
+
+    layer   on the device   on the server   output
+    0       2 s             0.5 s           1,000 B
+    1       2 s             0.5 s           200 B
+    2       16 s            4 s             100 B
+    """
+    bed = FakeTestbed()
+    real_call = Connection.call
+
+    def build():
+        layers = [Narrowing(bed, *own) for own in [(2.0, 1000), (2.0, 200), (16.0, 100)]]
+        return pt.Workload(nn.Sequential(*layers), torch.linspace(3, 5, 1000)[None])
+
+    def call(line, name, message):
+        if name == "Run":
+            return bed.run(line, message, real_call)
+        return real_call(line, name, message)
+
+    @contextmanager
+    def in_this_process(model, options, machine, link, token):
+        with pt.Server(build(), device="cpu", token=token, save_to=tmp_path) as server:
+            yield server.address
+
+    monkeypatch.setitem(sys.modules, "narrowing", SimpleNamespace(build=build, __spec__=None))
+    for module in (profiler, calls, session):
+        monkeypatch.setattr(module, "clock_for", lambda _: bed.clock())
+    monkeypatch.setattr(profiler, "measure_wire", lambda *_: None)
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: bed.now_s))
+    monkeypatch.setattr(Connection, "call", call)
+    monkeypatch.setattr(api, "emulated", in_this_process)
+    return bed
+
+
+def profiles_on(testbed, mode):
+    profiles = []
+    for side in ("device", "server"):
+        with testbed.on(side):
+            work = pt.workload("narrowing:build")
+            profiles.append(pt.profile(work, mode=mode, repeats=1, device="cpu"))
+    return profiles
+
+
+def verify(profiles, link=CLAIMED, **options):
+    return pt.verify(*profiles, link, model="narrowing:build", cuts=None, repeats=3, **options)
+
+
+def test_predictions_are_set_beside_what_a_slower_testbed_really_takes(testbed):
+    profiles = profiles_on(testbed, "inference")
+    testbed.slowness = {"device": 1.5, "server": 0.5}
+    testbed.link = pt.Link("2kbps", "16kbps", "500ms")
+    # On each connection, the first two calls are cold, and a later one meets noise.
+    testbed.stalled_calls = (1, 2, 4)
+    result = verify(profiles)
+    # Device, transfer and server. A transfer is the time up, 0.05 s down and the round trip.
+    predicted_s = [(0, 4.55, 5), (2, 1.55, 4.5), (4, 0.75, 4), (20, 0, 0)]
+    measured_s = [(0, 16.55, 10), (3, 4.55, 9), (6, 1.35, 8), (30, 0, 0)]
+    for cut, predicted, measured in zip(result.cuts, predicted_s, measured_s, strict=True):
+        assert astuple(cut.predicted) == pytest.approx(predicted, abs=1e-9)
+        assert astuple(cut.measured) == pytest.approx(measured, abs=1e-9)
+        assert (cut.predicted_s, cut.measured_s) == pytest.approx((sum(predicted), sum(measured)))
+    assert [cut.chosen for cut in result.cuts] == [False, True, False, False]
+    assert result.cuts[1].samples_s == pytest.approx((16.55, 16.55 + STALL_S, 16.55))
+    errors = [-17 / 26.55, -8.5 / 16.55, -6.6 / 15.35, -10 / 30]
+    assert [cut.error for cut in result.cuts] == pytest.approx(errors)
+    assert result.worst_error == pytest.approx(17 / 26.55)
+    assert result.median_error == pytest.approx((8.5 / 16.55 + 6.6 / 15.35) / 2)
+    assert result.fastest == "after 1"
+    assert result.regret == pytest.approx(1.2 / 15.35)
+
+
+def test_a_training_step_takes_what_was_predicted_where_the_profiles_are_true(testbed):
+    result = verify(profiles_on(testbed, "training"))
+    # Layers count twice. What went up comes back as a gradient, unless it is the input.
+    expected_s = [(0, 4.5, 10), (4, 2, 9), (8, 0.8, 8), (40, 0.65, 0), (40, 0, 0)]
+    for cut, parts_s in zip(result.cuts, expected_s, strict=True):
+        assert astuple(cut.predicted) == pytest.approx(parts_s, abs=1e-9)
+        assert astuple(cut.measured) == pytest.approx(parts_s, abs=1e-9)
+    assert result.worst_error == pytest.approx(0, abs=1e-9)
+    assert [cut.name for cut in result.rivals] == ["after 0"]
+    assert (result.fastest, result.regret) == ("all on the server", 0)
+
+
+def test_a_faster_cut_that_is_not_allowed_causes_no_regret(testbed):
+    testbed.link = pt.Link("80kbps", "16kbps", "500ms")
+    result = verify(profiles_on(testbed, "inference"), testbed.link, pin={"0": "device"})
+    assert [cut.measured_s for cut in result.cuts] == pytest.approx([5.95, 7.15, 8.57, 20])
+    assert [cut.allowed for cut in result.cuts] == [False, True, True, True]
+    assert (result.fastest, result.regret) == ("after 0", 0)
+
+
+def test_a_server_that_computes_wrongly_shows_in_the_output_error(testbed):
+    profiles = profiles_on(testbed, "inference")
+    testbed.gains["server"] = 1.1
+    errors = [cut.output_error for cut in verify(profiles).cuts]
+    assert errors == pytest.approx([1.1**3 - 1, 1.1**2 - 1, 0.1, 0], abs=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +184,19 @@ def profile():
     return pt.profile(work, repeats=2, device="cpu")
 
 
-def test_verify_runs_the_best_cut_and_both_baselines_and_reports_them(cli, profile, tmp_path):
+def test_verify_runs_the_best_cut_and_both_baselines_and_reports_them(
+    cli, profile, tmp_path, monkeypatch
+):
+    links = []
+
+    def paced(port, link):
+        links.append((link.uplink_bps, link.rtt_s))
+        return paced_link.PacedLink(port, link)
+
+    monkeypatch.setattr(local_server, "PacedLink", paced)
+    monkeypatch.setattr(
+        paced_link, "time", SimpleNamespace(perf_counter=lambda: 0.0, sleep=lambda _: None)
+    )
     profile.save(path := tmp_path / "cpu.json")
     question = [path, path, "--uplink=200Mbps", "--rtt=4ms", "--private=labels"]
     done = cli(
@@ -28,8 +210,8 @@ def test_verify_runs_the_best_cut_and_both_baselines_and_reports_them(cli, profi
     ]
     (chosen,) = (cut for cut in result["cuts"] if cut["chosen"])
     assert chosen["predicted_s"] == json.loads(cli("plan", *question, "--json").out)["total_s"]
-    for cut in result["cuts"][:-1]:
-        assert cut["measured_s"] > 0.004 and cut["output_error"] < 1e-5
+    assert links == [(200e6, 0.004)]
+    assert max(cut["output_error"] for cut in result["cuts"]) < 1e-5
     assert (
         cli("report", *question, "--verification", tmp_path / "v.json", "-o", tmp_path / "r").status
         == 0
@@ -49,7 +231,7 @@ def test_a_real_server_gets_no_cut_that_would_leak(profile):
         result = pt.verify(
             profile, profile, "wifi", remote=server.address, repeats=1, private="x", **options
         )
-    assert not result.emulated
+    assert not result.emulated and len(result.cuts) > 1
     assert all("units.0.add" in cut.device_nodes for cut in result.cuts)
 
 

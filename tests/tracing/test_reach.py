@@ -271,6 +271,7 @@ def test_what_the_code_does_not_read_costs_no_trace(traces):
         trainer=trainer,
     )
     head, tail = pt.split(model, (X,), at="a")
+    assert traces
     traces.clear()
     for trainer.step in range(3):
         trainer.losses.append(random.random())
@@ -283,6 +284,7 @@ def test_values_that_change_at_every_step_soon_stop_costing_traces(traces):
     head, tail = pt.split(model, (X,), at="a")
     for step in range(6):
         if step == 2:
+            assert traces
             traces.clear()
         model.mask, model.scale = torch.rand(6), 1 / (step + 2)
         assert_close(tail(*head(X)), model(X))

@@ -140,9 +140,11 @@ def test_halves_can_be_copied_and_saved():
 
 def test_a_small_view_crosses_small_and_is_not_overwritten():
     model = with_forward(lambda self, x: self.b(self.a(x.repeat(50, 1))[:1].relu_()))
+    nn.init.constant_(model.a.bias, -9.0)
     head, tail = pt.split(model, batch(), at="getitem")
     (crossing,) = head(*batch())
     before = crossing.clone()
+    assert (before < 0).any(), "the ReLU would change nothing"
     tail(crossing)
     assert crossing.untyped_storage().nbytes() == 24
     assert_close(crossing, before)
