@@ -1,6 +1,8 @@
+import contextlib
 import json
 import operator
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -353,3 +355,31 @@ def test_profile_all_resumes_and_outlives_a_bad_model(cli):
 @pytest.mark.parametrize("name", [command.name for command in app.registered_commands])
 def test_help_has_an_example(cli, name):
     assert f"Example: partitioner {name} " in cli(name, "--help").out
+
+
+def on_a_terminal(arguments, columns):
+    """The lines that a command leaves on a terminal of that width."""
+    pty = pytest.importorskip("pty")
+    reader, writer = pty.openpty()
+    command = [sys.executable, "-m", "partitioner", *arguments]
+    settings = os.environ | {"COLUMNS": str(columns), "TERM": "xterm"}
+    written = b""
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env=settings) as process:
+        os.close(writer)
+        with os.fdopen(reader, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while more := terminal.read(65536):
+                written += more
+    assert process.returncode == 0
+    return re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", written.decode()).splitlines()
+
+
+def test_a_table_fits_the_terminal_and_keeps_its_names_as_text(cli, tmp_path):
+    name = "[bold]" + "x" * 90
+    table = tmp_path / "layers.csv"
+    table.write_text(f"layer,forward_ms,output_bytes\ninput,0,8\n{name},1234,8\nlast,1,8\n")
+    assert cli("import", table, "-o", tmp_path / "p.json").status == 0
+    assert name in cli("show", tmp_path / "p.json").out
+    lines = on_a_terminal(["show", str(tmp_path / "p.json")], columns=80)
+    rows = [line for line in lines if "xx" in line and "." not in line[-1]]
+    assert any("[bold]" in row and "1.23 s" in row for row in rows)
+    assert max(map(len, rows)) <= 80

@@ -1,35 +1,25 @@
 """Running some of a graph's nodes. Halves, the profiler and the runtime all do it this way."""
 
-from .cuts import CutChoice as CutChoice
-from .cuts import Homes as Homes
-from .cuts import check_stages as check_stages
-from .cuts import no_such_cut as no_such_cut
-from .cuts import same_cut as same_cut
-from .cuts import stages_at as stages_at
-from .halves.api import split as split
-from .messages import decode as decode
-from .messages import encode as encode
-from .messages import in_parts as in_parts
-from .optimizers.choice import apply_settings as apply_settings
-from .optimizers.choice import describe_optimizer as describe_optimizer
-from .optimizers.choice import group_settings as group_settings
-from .optimizers.choice import groups_within as groups_within
-from .optimizers.choice import is_torchs as is_torchs
-from .optimizers.choice import make_optimizer as make_optimizer
-from .optimizers.choice import own_options as own_options
-from .optimizers.choice import refuse_hooks as refuse_hooks
-from .optimizers.choice import retarget as retarget
-from .optimizers.choice import set_rate as set_rate
-from .optimizers.choice import settings_by_parameter as settings_by_parameter
-from .optimizers.copies import states_of as states_of
-from .optimizers.copies import with_wrapped as with_wrapped
-from .optimizers.probe import probe as probe
-from .premises import present_autocast as present_autocast
-from .route import Call as Call
-from .route import Route as Route
-from .router import MOST_LATER_ROUTES as MOST_LATER_ROUTES
-from .router import Router as Router
-from .stages import Runner as Runner
-from .stages import Shapes as Shapes
-from .stages import Tensors as Tensors
-from .undo import Undo as Undo
+from .cuts import CutChoice, Homes, check_stages, no_such_cut, same_cut, stages_at
+from .halves.api import split
+from .messages import decode, encode, in_parts
+from .optimizers.choice import (
+    apply_settings,
+    describe_optimizer,
+    group_settings,
+    groups_within,
+    is_torchs,
+    make_optimizer,
+    own_options,
+    refuse_hooks,
+    retarget,
+    set_rate,
+    settings_by_parameter,
+)
+from .optimizers.copies import states_of, with_wrapped
+from .optimizers.probe import probe
+from .premises import present_autocast
+from .route import Call, Route
+from .router import MOST_LATER_ROUTES, Router
+from .stages import Runner, Shapes, Tensors
+from .undo import Undo

@@ -10,7 +10,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection import internals
-from partitioner.introspection.looks import Look, Watch
+from partitioner.introspection.looks import Look, TreeWatch, Watch
 from partitioner.introspection.modules import is_scripted, unwrap
 from partitioner.introspection.origins import is_users_file
 from partitioner.introspection.places import MODEL, Outside, Place
@@ -21,24 +21,15 @@ from partitioner.tracing import Recording, autocast_depth, autocast_settings
 class Premises:
     """A copy has no model to check, and keeps only the premise about autocast.
 
-    If one is broken, tracing again mends that. A change of `structure` is another matter: a new
-    layer or parameter would be in no optimizer that was made from the halves.
+    If one is broken, tracing again mends that. A changed member of `structure` is another
+    matter: a new layer or parameter would be in no optimizer that was made from the halves.
     """
 
     def __init__(self, recording: Recording) -> None:
         opened = list(_opened_modules(recording))
         self._opens_modules = bool(opened)
-        self._classes = [(module, type(module), place) for place, module in opened]
-        self.structure = Watch(
-            Look.at(place.child(name), vars(module)[name])
-            for place, module in opened
-            for name in (internals.CHILDREN, internals.PARAMETERS)
-        )
-        hooks = (
-            Look.at(place.child(name), vars(module)[name])
-            for place, module in opened
-            for name in internals.HOOK_TABLES
-        )
+        self.structure = TreeWatch(opened)
+        hooks = self.structure.looks_at(*internals.HOOK_TABLES)
         # Some code keeps values on its weights, as in `weight.scale`.
         marked = ((name, p) for name, p in recording.model.named_parameters() if vars(p))
         marks = (Look.at(Place(Outside(vars(p), name)), vars(p)) for name, p in marked)
@@ -60,10 +51,7 @@ class Premises:
         self._autocast = present_autocast() if uses_dtypes or recording.dtype_doubt else None
 
     def __getstate__(self) -> dict[str, Any]:
-        emptied: dict[str, Any] = {
-            name: [] for name in ("_frozen", "_facts", "_present_buffers", "_classes")
-        }
-        return vars(self) | emptied | {"_tree": None}
+        return vars(self) | {"_frozen": [], "_facts": [], "_present_buffers": [], "_tree": None}
 
     def refuse_global_hooks(self) -> None:
         """Raise if the user has a hook for all modules, since actions do not call opened ones.
@@ -85,9 +73,8 @@ class Premises:
         """The first change that the actions would not follow, if there is one."""
         if changes := self.values.changes():
             return changes[0].describe()
-        for module, kind, place in self._classes:
-            if type(module) is not kind:
-                return f"{place.name} was a {kind.__name__}, and now is a {type(module).__name__}"
+        if change := self.structure.changed_class():
+            return change
         for table, key, name in self._present_buffers:
             if table.get(key) is None:
                 return f"{name} is None now"

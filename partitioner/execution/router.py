@@ -107,9 +107,9 @@ class Router:
     def check_structure(self, route: Route) -> None:
         """Raise for a change that no new trace can follow, such as a layer that was replaced."""
         route.premises.refuse_global_hooks()
-        if changes := route.premises.structure.changes():
+        if change := route.premises.structure.changed_member():
             raise PartitionerError(
-                f"The model has changed since it was split: {changes[0].describe()}. Split it "
+                f"The model has changed since it was split: {change}. Split it "
                 "again; parameters that were not replaced stay the same objects."
             )
 

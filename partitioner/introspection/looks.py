@@ -149,3 +149,34 @@ class Watch:
             for look in (self._others if self._is_current else self.looks)
             for key in look.changed_keys()
         ]
+
+
+class TreeWatch:
+    """The children, the parameters and the class of each of some modules."""
+
+    def __init__(self, modules: Iterable[tuple[Place, torch.nn.Module]] = ()) -> None:
+        self._classes = [(place, module, type(module)) for place, module in modules]
+        self._members = Watch(self.looks_at(internals.CHILDREN, internals.PARAMETERS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As for a `Watch`, a copy watches nothing."""
+        return TreeWatch, ()
+
+    def looks_at(self, *names: str) -> Iterable[Look]:
+        """A look at each dict that one of the modules has under one of these names."""
+        return (
+            Look.at(place.child(name), vars(module)[name])
+            for place, module, _ in self._classes
+            for name in names
+        )
+
+    def changed_member(self) -> str | None:
+        """The first child or parameter that was added, removed or replaced, in words."""
+        return next((change.describe() for change in self._members.changes()), None)
+
+    def changed_class(self) -> str | None:
+        """The first module that has another class, in words."""
+        for place, module, kind in self._classes:
+            if type(module) is not kind:
+                return f"{place.name} was a {kind.__name__}, and now is a {type(module).__name__}"
+        return None

@@ -1,30 +1,22 @@
 """From one real run of a model to a graph."""
 
-from .actions import Action as Action
-from .api import Detour as Detour
-from .api import trace as trace
-from .api import trace_program as trace_program
-from .api import trace_subject as trace_subject
-from .declarations import node_settings as node_settings
-from .formulas import Check as Check
-from .formulas import Extent as Extent
-from .formulas import Formula as Formula
-from .formulas import numbers_in as numbers_in
-from .inputs import Signature as Signature
-from .inputs import aliases_among as aliases_among
-from .inputs import as_arguments as as_arguments
-from .inputs import batch_size_of as batch_size_of
-from .inputs import device_for as device_for
-from .inputs import leaves_by_name as leaves_by_name
-from .program import Program as Program
-from .program import Unit as Unit
-from .recorder.attempt import Subject as Subject
-from .recorder.attributes import LATE_SWITCH as LATE_SWITCH
-from .recorder.capture import autocast_depth as autocast_depth
-from .recorder.capture import autocast_settings as autocast_settings
-from .recorder.losses import as_loss as as_loss
-from .recorder.operations import COMPARED_AT as COMPARED_AT
-from .recording import Recording as Recording
-from .recording import by_name as by_name
-from .recording import read_places as read_places
-from .state import Resident as Resident
+from .actions import Action
+from .api import Detour, trace, trace_program, trace_subject
+from .declarations import node_settings
+from .formulas import Check, Extent, Formula, numbers_in
+from .inputs import (
+    Signature,
+    aliases_among,
+    as_arguments,
+    batch_size_of,
+    device_for,
+    leaves_by_name,
+)
+from .program import Program, Unit
+from .recorder.attempt import Subject
+from .recorder.attributes import LATE_SWITCH
+from .recorder.capture import autocast_depth, autocast_settings
+from .recorder.losses import as_loss
+from .recorder.operations import COMPARED_AT
+from .recording import Recording, by_name, read_places
+from .state import Resident

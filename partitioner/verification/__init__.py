@@ -1,3 +1,3 @@
 """Emulated links, and plans checked by running them."""
 
-from .api import verify as verify
+from .api import verify

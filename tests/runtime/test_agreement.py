@@ -124,7 +124,7 @@ def test_sides_that_would_train_differently_are_refused(client, server, cause):
     [
         (lambda m: m.c.requires_grad_(False), "c.weight was frozen"),
         (lambda m: m.norm.eval(), "another mode"),
-        (lambda m: setattr(m.drop, "__class__", nn.AlphaDropout), "drop is no longer a Dropout"),
+        (lambda m: setattr(m.drop, "__class__", nn.AlphaDropout), "drop was a Dropout, and now is"),
         (lambda m: setattr(m.norm, "forward", torch.sin), "norm.forward was changed"),
         (lambda m: m.c.register_forward_hook(print), "c has gained a hook"),
         (lambda m: m.c.weight.register_hook(torch.neg), "c.weight has other hooks"),

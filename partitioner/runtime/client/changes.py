@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection import internals
-from partitioner.introspection.looks import Look, Watch
+from partitioner.introspection.looks import Look, TreeWatch
 from partitioner.introspection.modules import is_scripted
 from partitioner.introspection.places import MODEL, Place, Roots
 from partitioner.runtime import stand_ins
@@ -24,13 +24,11 @@ class ModelWatch:
 
     def __init__(self, roots: Roots) -> None:
         self._model: nn.Module = roots[MODEL]
-        self._structure = Watch(
-            Look.at(Place.of_module(filter(None, path.split("."))).child(name), vars(module)[name])
+        self._structure = TreeWatch(
+            (Place.of_module(filter(None, path.split("."))), module)
             for path, module in self._model.named_modules()
-            for name in (internals.CHILDREN, internals.PARAMETERS)
             if not is_scripted(module)
         )
-        self._classes = [(name, m, type(m)) for name, m in self._model.named_modules()]
         self._trainable = [(p, p.requires_grad) for p in self._model.parameters()]
         # Each module's attributes, and the modes in them that have been traced.
         self._attributes: list[dict[str, Any]] = []
@@ -131,11 +129,8 @@ class ModelWatch:
             refuse_change("some of its modules have another mode")
 
     def _check_tensors(self) -> None:
-        if changes := self._structure.changes():
-            refuse_change(changes[0].describe())
-        for name, module, kind in self._classes:
-            if type(module) is not kind:
-                refuse_change(f"{name or 'the model'} is no longer a {kind.__name__}")
+        if change := self._structure.changed_member() or self._structure.changed_class():
+            refuse_change(change)
         for tensor, known in self._versions:
             if _stamp(tensor) != known:
                 refuse_change(f"{self._tail[tensor]} was written to")
