@@ -28,7 +28,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A built-in workload, a torchvision classifier, file.py:name or package.module:name.",
+        help="A built-in workload, a torchvision classifier, timm:NAME, hf:NAME, file.py:name or "
+        "package.module:name.",
     ),
 ]
 Json = Annotated[bool, option(None, "Print JSON.", "--json")]
@@ -186,7 +187,7 @@ class ModelOptions(OptionGroup):
     ] = None
     batch: Annotated[int | None, option("N", "Change only the example's batch size.")] = None
     weights: Annotated[
-        Path | None, option("FILE", "A state_dict. Default: random weights from a fixed seed.")
+        Path | None, option("FILE", "A state_dict. Default: pretrained, or from a fixed seed.")
     ] = None
     labels: Annotated[
         str | None, option("SHAPE", "Such as 8:int64:10, for eight of ten classes.")

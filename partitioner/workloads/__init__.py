@@ -1,7 +1,8 @@
-"""The built-in networks, and finding a model by name."""
+"""Models by name, with their inputs, losses and data."""
 
 from .api import workload
 from .batches import find_batch
+from .data import Call, calls_in, read_data
 from .definition import Workload, as_workload
 from .placement import place
 from .steps import enter_mode, move_modules, trace_step, traced_on_cpu

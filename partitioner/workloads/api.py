@@ -15,15 +15,14 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line, suggest
 from partitioner.core.files import PathLike
 from partitioner.introspection.sandbox import Sandbox
-from partitioner.introspection.templates import map_leaves
 from partitioner.tracing import as_arguments
-from partitioner.workloads import builtin
-from partitioner.workloads.batches import find_batch
-from partitioner.workloads.code import import_object
+from partitioner.workloads import builtin, pretrained
+from partitioner.workloads.batches import batched_tensors, find_batch, take_samples
+from partitioner.workloads.builtin import SEED
+from partitioner.workloads.code import import_object, made_by
 from partitioner.workloads.definition import Workload, as_workload
 from partitioner.workloads.weights import load_weights
 
-SEED = 0
 MAX_INPUT_ELEMENTS = 2**31
 LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "cross-entropy": builtin.cross_entropy,
@@ -42,8 +41,9 @@ def workload(
     loss: str | None = None,
     optimizer: str | None = None,
 ) -> Workload:
-    """A built-in workload, a torchvision classifier, `file.py:name` or `package.module:name`.
+    """A built-in workload, a torchvision classifier, a pretrained model or the user's own.
 
+    Those last two are `timm:NAME` or `hf:NAME`, and `file.py:name` or `package.module:name`.
     Everything is built from a fixed seed, so two machines get the same weights and inputs.
     """
     with _seeded():
@@ -98,6 +98,9 @@ def _name(model: str) -> str:
 def _find(model: str) -> Workload:
     if model in builtin.BUILT_IN:
         return builtin.BUILT_IN[model]()
+    source, _, name = model.partition(":")
+    if name and source in pretrained.SOURCES:
+        return pretrained.SOURCES[source](name)
     if ":" not in model:
         if model.endswith(".py"):
             raise PartitionerError(f"Say which object of the file is the model: {model}:name.")
@@ -105,18 +108,14 @@ def _find(model: str) -> Workload:
         if model not in names:
             raise PartitionerError(
                 f"No model is named {model!r}.{suggest(model, [*builtin.BUILT_IN, *names])} "
-                "Give a built-in workload, a torchvision classifier, or file.py:name."
+                "Give a built-in workload, a torchvision classifier, timm:NAME, hf:NAME "
+                "or file.py:name."
             )
         return builtin.torchvision_workload(model)
     found = import_object(model)
     if callable(found) and not isinstance(found, nn.Module):
         torch.manual_seed(SEED)
-        try:
-            found = found()
-        except Exception as error:
-            raise PartitionerError(
-                f"Calling {model} with no arguments failed: {first_line(error)}"
-            ) from error
+        found = made_by(model, found)
     if not isinstance(found, nn.Module | Workload):
         raise PartitionerError(
             f"{model} gives a {type(found).__name__}, not an nn.Module or a pt.Workload."
@@ -156,25 +155,17 @@ def _random_tensor(text: str) -> tuple[str | None, torch.Tensor]:
 
 def _with_batch(batch: int, work: Workload) -> Any:
     """The arguments and labels, with samples repeated or dropped in each tensor that has them."""
+    example = (work.args, work.kwargs, work.labels)
     with Sandbox():  # Labels that a function draws here must not move the seed on.
-        present, batch_axis = find_batch(as_workload(work))
-    if batch == present:
-        return work.args, work.kwargs, work.labels
-    if present is None or batch_axis is None:
+        present = find_batch(as_workload(work))
+    if batch == present.size:
+        return example
+    if present.size is None or present.axis is None:
         raise PartitionerError(
             f"Cannot tell which axis of the example is the batch. Leave out --batch, and give an "
             f"example with a batch of {batch}, in the workload or with --input."
         )
-
-    def resize(leaf: Any) -> Any:
-        # Beside a sequence that has the batch second, classes and padding masks have it first.
-        shape = leaf.shape if isinstance(leaf, torch.Tensor) else ()
-        axis = next((a for a in (batch_axis, 0) if shape[a : a + 1] == (present,)), None)
-        if axis is None:
-            return leaf
-        if not 0 < batch * leaf.numel() // present <= MAX_INPUT_ELEMENTS:
-            raise PartitionerError(f"A batch of {batch} must give from 1 to 2**31 elements.")
-        samples = torch.arange(batch) % present
-        return leaf[samples] if axis == 0 else leaf[:, samples]
-
-    return map_leaves((work.args, work.kwargs, work.labels), resize)
+    tensors = batched_tensors(example, present)
+    if not all(0 < batch * t.numel() // present.size <= MAX_INPUT_ELEMENTS for t in tensors):
+        raise PartitionerError(f"A batch of {batch} must give from 1 to 2**31 elements.")
+    return take_samples(example, present, torch.arange(batch) % present.size)

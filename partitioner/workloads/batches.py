@@ -11,10 +11,10 @@ fed, and the length of the labels. With an input of 100x4x8:
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from partitioner.introspection.templates import Scope, Submodule, tensors_in
+from partitioner.introspection.templates import Scope, Submodule, map_leaves, tensors_in
 from partitioner.tracing import Program, batch_size_of
 from partitioner.workloads.definition import Workload
 from partitioner.workloads.steps import traced_on_cpu
@@ -59,6 +59,27 @@ def find_batch(work: Workload, program: Program | None = None) -> Batch:
     if len(sizes) > 1:
         return UNKNOWN
     return Batch(first, 0) if sizes <= {first} else Batch(second, 1)
+
+
+def take_samples(value: Any, batch: Batch, samples: Tensor) -> Any:
+    """`value` with the samples of those numbers, in each tensor that has the `batch`."""
+
+    def take(leaf: Any) -> Any:
+        axis = _axis_of_samples(leaf, batch)
+        return leaf if axis is None else leaf.index_select(axis, samples.to(leaf.device))
+
+    return map_leaves(value, take)
+
+
+def batched_tensors(value: Any, batch: Batch) -> list[Tensor]:
+    """The tensors in `value` that have the `batch`."""
+    return [tensor for tensor in tensors_in(value) if _axis_of_samples(tensor, batch) is not None]
+
+
+def _axis_of_samples(leaf: Any, batch: Batch) -> int | None:
+    """Beside a sequence that has the batch second, classes and padding masks have it first."""
+    shape = leaf.shape if isinstance(leaf, Tensor) else ()
+    return next((a for a in (batch.axis or 0, 0) if shape[a : a + 1] == (batch.size,)), None)
 
 
 def _label_lengths(labels: Any, first: int, second: int) -> set[int | None]:

@@ -1,6 +1,6 @@
 """The workloads that need only a name: the built-in ones, and torchvision's classifiers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,19 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from partitioner.introspection.templates import tensors_in
 from partitioner.workloads import networks
 from partitioner.workloads.definition import Workload
+from partitioner.workloads.preprocessing import ImageToSample, imagenet_transform
+
+SEED = 0
+BATCH = 8
 
 
 def cross_entropy(output: Any, labels: Tensor) -> Tensor:
     """Summed over the heads of a classifier that has auxiliary ones."""
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
     if isinstance(output, Tensor):
         return F.cross_entropy(output, labels)
     return torch.stack([F.cross_entropy(head, labels) for head in output if head is not None]).sum()
 
 
-def _classes(count: int) -> Callable[..., Tensor]:
-    return lambda x: torch.randint(count, x.shape[:1])
+def random_classes(count: int) -> Callable[..., Tensor]:
+    """A function from an example to one label for each of its samples."""
+    return lambda *args, **kwargs: torch.randint(count, tensors_in((args, kwargs))[0].shape[:1])
 
 
 def torchvision_names() -> list[str]:
@@ -36,8 +44,15 @@ def torchvision_workload(name: str) -> Workload:
 
     options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
     side = 299 if name == "inception_v3" else 224
-    images = torch.randn(8, 3, side, side)
-    return Workload(models.get_model(name, **options), (images,), {}, _classes(1000), cross_entropy)
+    shape = (3, side, side)
+    images = torch.randn(BATCH, *shape)
+    return Workload(
+        models.get_model(name, **options),
+        (images,),
+        labels=random_classes(1000),
+        loss=cross_entropy,
+        preprocess=ImageToSample(imagenet_transform, shape),
+    )
 
 
 def _residual_learning() -> Workload:
@@ -62,7 +77,7 @@ def _mlp_resnet() -> Workload:
 
 def _preact_resnet56(function: type[torch.autograd.Function] | None = None) -> Workload:
     model = networks.PreActResNet56(partial(networks.CustomRelu, function) if function else nn.ReLU)
-    return Workload(model, (torch.randn(128, 3, 32, 32),), {}, _classes(10), cross_entropy)
+    return Workload(model, (torch.randn(128, 3, 32, 32),), {}, random_classes(10), cross_entropy)
 
 
 BUILT_IN: dict[str, Callable[[], Workload]] = {

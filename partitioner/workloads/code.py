@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,16 @@ def import_object(reference: str) -> Any:
             raise PartitionerError(f"{source} has no {name!r}.{suggest(part, dir(found))}")
         found = getattr(found, part)
     return found
+
+
+def made_by(reference: str, function: Callable[[], Any]) -> Any:
+    """The result of the `function` that `reference` names."""
+    try:
+        return function()
+    except Exception as error:
+        raise PartitionerError(
+            f"Calling {reference} with no arguments failed: {first_line(error)}"
+        ) from error
 
 
 def _import_module(name: str) -> ModuleType:

@@ -9,7 +9,9 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection.modules import unwrap
+from partitioner.introspection.templates import tensors_in
 from partitioner.tracing import as_arguments
+from partitioner.workloads.preprocessing import fitted
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Workload:
     function from the example's `args` and `kwargs` to labels that fit them. `optimizer` is a name,
     an optimizer, or a function from parameters to one. `batched` is false if the first axis of the
     input is no batch.
+
+    `preprocess` lets the workload read data. It turns a PIL image into one sample, or a whole text
+    into a list of samples. A sample is an input without its batch axis, or a dict of them by name.
     """
 
     model: nn.Module
@@ -30,6 +35,7 @@ class Workload:
     optimizer: Any = None
     name: str | None = None
     batched: bool = True
+    preprocess: Callable[[Any], Any] | None = None
 
 
 def as_workload(
@@ -48,8 +54,10 @@ def as_workload(
     work = replace(
         work, args=args, kwargs=kwargs, **{k: v for k, v in given.items() if v is not None}
     )
+    tensors = tensors_in((args, kwargs))
     return replace(
         work,
+        preprocess=fitted(work.preprocess, tensors[0]) if tensors else work.preprocess,
         labels=work.labels(*args, **kwargs) if callable(work.labels) else work.labels,
         name=work.name or type(unwrap(work.model)).__name__,
     )
