@@ -198,6 +198,13 @@ class ModelOptions(OptionGroup):
     optimizer: Annotated[
         str | None, option("NAME", "sgd (the default), adam, adamw, rmsprop or file.py:name.")
     ] = None
+    outputs: Annotated[
+        list[str] | None,
+        option("KEY", "In inference, return only this key or position of the output. Repeatable."),
+    ] = None
+    postprocess: Annotated[
+        str | None, option("FUNCTION", "file.py:name, applied to the output in inference.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """The options as `workload` takes them."""

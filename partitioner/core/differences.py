@@ -29,7 +29,7 @@ def difference(one: Graph, other: Graph) -> Difference | None:
             return Difference(where, _describe(one, index), _describe(other, index))
     shorter = min(one, other, key=lambda graph: len(graph.nodes))
     if len(one.nodes) != len(other.nodes) and shorter.complete:
-        return Difference("graph", f"{len(one.nodes)} nodes", f"{len(other.nodes)} nodes")
+        return Difference("graph", _extent(one), _extent(other))
     outputs = [", ".join(graph.tensors[t].name for t in graph.outputs) for graph in (one, other)]
     if both_complete and outputs[0] != outputs[1]:
         return Difference("graph outputs", *outputs)
@@ -39,6 +39,10 @@ def difference(one: Graph, other: Graph) -> Difference | None:
         if written[0] != written[1]:
             return Difference("the state written back", *written)
     return None
+
+
+def _extent(graph: Graph) -> str:
+    return f"{len(graph.nodes)} nodes ending in {graph.nodes[-1].name}"
 
 
 def _written_back(graph: Graph) -> str:

@@ -18,5 +18,6 @@ from .recorder.attributes import LATE_SWITCH
 from .recorder.capture import autocast_depth, autocast_settings
 from .recorder.losses import as_loss
 from .recorder.operations import COMPARED_AT
+from .recorder.outputs import OutputNames, select_outputs
 from .recording import Recording, by_name, read_places
 from .state import Resident

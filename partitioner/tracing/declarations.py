@@ -1,7 +1,9 @@
 """What a node declares about itself, which its name and its shapes do not show."""
 
+import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from partitioner.introspection.modules import plain_attributes
 from partitioner.introspection.templates import Scope, Submodule, TheLoss, holes
 from partitioner.tracing.actions import Action
 from partitioner.tracing.program import Program
+from partitioner.tracing.recorder.outputs import POSTPROCESS
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda|mps)(:\d+)?")
 
@@ -31,6 +34,8 @@ def node_settings(program: Program, modes: Mapping[nn.Module, bool]) -> list[dic
                 own["backward hooks"] = _backward_hook_count(module)
                 settings |= {f"{path}.{key}".lstrip("."): value for key, value in own.items()}
             settings |= _values_read(program, action)
+            if action.name.startswith(POSTPROCESS) and callable(action.target):
+                settings |= _bound_values(action.target)
             # One loss can be written in several ways, so only its value is compared.
             settings |= action.code if action.name != LOSS else {}
         found.append({key: str(value) for key, value in settings.items()})
@@ -79,3 +84,16 @@ def _values_read(program: Program, action: Action) -> dict[str, Any]:
         for key, value in look.entries.items()
         if type(value) in (bool, int, float) and key in action.names and key not in look.ignored
     }
+
+
+def _bound_values(function: Any) -> dict[str, Any]:
+    """The numbers in a function's defaults, closure or `partial`, such as a detector's threshold.
+
+    Comparing results misses these, because a random example often has no detections at all.
+    """
+    values: dict[str, Any] = {}
+    with suppress(ValueError):  # A built-in function may have no signature.
+        values |= {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    if inspect.isfunction(function):
+        values |= inspect.getclosurevars(function).nonlocals
+    return {f"value {name}": v for name, v in values.items() if type(v) in (bool, int, float)}

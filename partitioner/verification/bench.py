@@ -63,7 +63,7 @@ class Bench:
         def run_unsplit(example: Any) -> None:
             self._example = example
             args, kwargs, _ = detached_copy(example)
-            self._expected = tensors_in(work.model(*args, **kwargs))
+            self._expected = tensors_in(work.returned(work.model(*args, **kwargs)))
 
         with Sandbox(work.model) as sandbox, torch.no_grad():
             switch(work.model, sandbox, training=False)

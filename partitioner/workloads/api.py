@@ -15,7 +15,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError, first_line, suggest
 from partitioner.core.files import PathLike
 from partitioner.introspection.sandbox import Sandbox
-from partitioner.tracing import as_arguments
+from partitioner.tracing import OutputNames, as_arguments
 from partitioner.workloads import builtin, pretrained
 from partitioner.workloads.batches import batched_tensors, find_batch, take_samples
 from partitioner.workloads.builtin import SEED
@@ -40,6 +40,8 @@ def workload(
     labels: str | None = None,
     loss: str | None = None,
     optimizer: str | None = None,
+    outputs: OutputNames | None = None,
+    postprocess: str | Callable[[Any], Any] | None = None,
 ) -> Workload:
     """A built-in workload, a torchvision classifier, a pretrained model or the user's own.
 
@@ -74,6 +76,8 @@ def workload(
             kwargs,
             loss=loss and _find_loss(loss),
             optimizer=import_object(optimizer) if optimizer and ":" in optimizer else optimizer,
+            outputs=outputs,
+            postprocess=_find_postprocess(postprocess),
             name=found.name or _name(model),
         )
 
@@ -130,8 +134,21 @@ def _find_loss(name: str) -> Any:
         raise PartitionerError(
             f"No loss is named {name!r}. Use cross-entropy, mse or file.py:name."
         )
-    found = import_object(name)
-    return found() if isinstance(found, type) else found
+    return _import_function(name)
+
+
+def _find_postprocess(given: str | Callable[[Any], Any] | None) -> Any:
+    if not isinstance(given, str):
+        return given
+    if ":" not in given:
+        raise PartitionerError(f"Cannot read the postprocess {given!r}. Write file.py:name.")
+    return _import_function(given)
+
+
+def _import_function(reference: str) -> Any:
+    """A class stands for its instance, as `torch.nn:L1Loss` does."""
+    found = import_object(reference)
+    return made_by(reference, found) if isinstance(found, type) else found
 
 
 def _random_tensor(text: str) -> tuple[str | None, torch.Tensor]:

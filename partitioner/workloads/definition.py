@@ -10,7 +10,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.templates import tensors_in
-from partitioner.tracing import as_arguments
+from partitioner.tracing import OutputNames, as_arguments, select_outputs
 from partitioner.workloads.preprocessing import fitted
 
 
@@ -25,6 +25,9 @@ class Workload:
 
     `preprocess` lets the workload read data. It turns a PIL image into one sample, or a whole text
     into a list of samples. A sample is an input without its batch axis, or a dict of them by name.
+
+    In inference, only the parts of the output that `outputs` names are kept, by key or position,
+    and `postprocess` is then applied to them as the last node. A loss gets the whole output.
     """
 
     model: nn.Module
@@ -36,6 +39,13 @@ class Workload:
     name: str | None = None
     batched: bool = True
     preprocess: Callable[[Any], Any] | None = None
+    outputs: OutputNames = ()
+    postprocess: Callable[[Any], Any] | None = None
+
+    def returned(self, output: Any) -> Any:
+        """What an inference step gives, where the unsplit model gives `output`."""
+        kept = select_outputs(output, self.outputs)
+        return kept if self.postprocess is None else self.postprocess(kept)
 
 
 def as_workload(
@@ -54,6 +64,11 @@ def as_workload(
     work = replace(
         work, args=args, kwargs=kwargs, **{k: v for k, v in given.items() if v is not None}
     )
+    if work.postprocess is not None and not callable(work.postprocess):
+        raise PartitionerError(
+            f"postprocess is a {type(work.postprocess).__name__}, not a function of the output. "
+            "For a function by name, use pt.workload(model, postprocess='file.py:name')."
+        )
     tensors = tensors_in((args, kwargs))
     return replace(
         work,

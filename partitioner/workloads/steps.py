@@ -49,8 +49,9 @@ def trace_step(
     now_s: Callable[[], float] = time.perf_counter,
     detour: Detour | None = None,
 ) -> Program:
-    """The model is in that mode and on `device`. In training the step ends in the loss.
+    """The model is in that mode and on `device`.
 
+    In training the step ends in the loss, and in inference in what the workload returns.
     With a `detour`, it is the very next step that is traced, and not the usual one.
     """
     training = mode == "training"
@@ -58,7 +59,17 @@ def trace_step(
     def trace(example: Any) -> Program:
         args, kwargs, labels = example
         loss = as_loss(work.loss, labels) if training else None
-        subject = Subject(work.model, args, kwargs, loss, until, not training, now_s)
+        subject = Subject(
+            work.model,
+            args,
+            kwargs,
+            loss,
+            until,
+            not training,
+            now_s,
+            work.outputs,
+            work.postprocess,
+        )
         return trace_subject(subject, sandbox, detour)
 
     return place((work.args, work.kwargs, work.labels), device, trace)

@@ -34,6 +34,7 @@ from partitioner.tracing.recorder.interception import Interception
 from partitioner.tracing.recorder.journal import Journal, Modes
 from partitioner.tracing.recorder.losses import Loss, record_loss
 from partitioner.tracing.recorder.operations import Operations, Reading
+from partitioner.tracing.recorder.outputs import OutputNames, record_postprocess, select_outputs
 from partitioner.tracing.recorder.recorder import Recorder, Stopped
 from partitioner.tracing.recording import Recording, StatePlaces, by_name, state_now
 
@@ -42,6 +43,7 @@ from partitioner.tracing.recording import Recording, StatePlaces, by_name, state
 class Subject:
     """The call to record: `model(*args, **kwargs)`, then the loss if there is one.
 
+    With no loss, only the named `outputs` are kept, and they then pass through `postprocess`.
     Recording stops after the node `until`. With `no_grad`, code that asks whether gradients are on
     is told that they are not.
     """
@@ -53,6 +55,8 @@ class Subject:
     until: str | None = None
     no_grad: bool = False
     now_s: Callable[[], float] = time.perf_counter
+    outputs: OutputNames = ()
+    postprocess: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -261,11 +265,20 @@ class _Run:
             try:
                 result = subject.model(*self._args, **self._kwargs)
                 with recorder.watching(False):
-                    if subject.loss:
-                        result = record_loss(recorder, watch, subject.loss, result, self._labels)
+                    result = self._end(watch, result)
                     return make_template(result, recorder.capture.hole, aftermath.existing), True
             except Stopped:
                 return None, False
+
+    def _end(self, watch: AttributeWatch, output: Any) -> Any:
+        """What the step makes of the model's output."""
+        subject = self._subject
+        if subject.loss:
+            return record_loss(self._recorder, watch, subject.loss, output, self._labels)
+        kept = select_outputs(output, subject.outputs)
+        if subject.postprocess is None:
+            return kept
+        return record_postprocess(self._recorder, watch, subject.postprocess, kept)
 
 
 def _device_of(subject: Subject) -> torch.device:

@@ -172,7 +172,7 @@ class Recorder:
     def whole(
         self, kind: str, function: Any, run: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Any:
-        """A custom autograd function, or the loss, which is always one action. `run` calls it."""
+        """A custom autograd function, a loss or a postprocess: one action. `run` calls it."""
         journal = self.journal
         journal.slots.refuse_captures((args, kwargs))
         arguments = self.capture.arguments(args, kwargs)
