@@ -190,6 +190,8 @@ class _Example:
         named = self._signature.by_name(work.args, work.kwargs)
         self._inputs = {name: value for name, value in named.items() if tensors_in(value)}
         self._names = [name for name in self._inputs if name != LABELS]
+        if not self._names:
+            raise PartitionerError(f"{work.name} has no example input for the batches to follow.")
 
     def read(self, batch: Any) -> tuple[dict[str, Any], Any]:
         """A batch's inputs by name, and its labels."""

@@ -9,8 +9,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection.modules import unwrap
-from partitioner.introspection.templates import tensors_in
-from partitioner.tracing import OutputNames, as_arguments, select_outputs
+from partitioner.tracing import OutputNames, Signature, as_arguments, select_outputs
 from partitioner.workloads.preprocessing import fitted
 
 
@@ -69,10 +68,11 @@ def as_workload(
             f"postprocess is a {type(work.postprocess).__name__}, not a function of the output. "
             "For a function by name, use pt.workload(model, postprocess='file.py:name')."
         )
-    tensors = tensors_in((args, kwargs))
+    if work.preprocess is not None:
+        inputs = Signature.of(work.model).by_name(args, kwargs)
+        work = replace(work, preprocess=fitted(work.preprocess, inputs))
     return replace(
         work,
-        preprocess=fitted(work.preprocess, tensors[0]) if tensors else work.preprocess,
         labels=work.labels(*args, **kwargs) if callable(work.labels) else work.labels,
         name=work.name or type(unwrap(work.model)).__name__,
     )

@@ -1,6 +1,6 @@
 """Turning an image or a text into samples of the size of a workload's example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from PIL.Image import Image
 from torch import Tensor
+
+from partitioner.introspection.templates import tensors_in
 
 # The share of an image's shorter side that torchvision's classifiers were tested on: 224 of 256.
 _IMAGENET_CROP = 0.875
@@ -48,18 +50,19 @@ class TextToSamples:
             text, max_length=self.length, truncation=True, return_overflowing_tokens=True
         )
         return [
-            {name: torch.tensor(windows[name][index]) for name in self.names}
+            {name: torch.tensor(windows[name][index]) for name in self.names if name in windows}
             for index, ids in enumerate(windows["input_ids"])
             if len(ids) == self.length
         ]
 
 
-def fitted(preprocess: Any, example: Tensor) -> Any:
-    """The same preprocessing, for an example of another size. The user's own is left as it is."""
-    if isinstance(preprocess, ImageToSample) and example.dim() >= len(preprocess.shape):
-        return replace(preprocess, shape=tuple(example.shape[-len(preprocess.shape) :]))
-    if isinstance(preprocess, TextToSamples) and example.dim():
-        return replace(preprocess, length=example.shape[-1])
+def fitted(preprocess: Any, inputs: Mapping[str, Any]) -> Any:
+    """The same preprocessing, for an example with these `inputs`. The user's own stays as it is."""
+    shape = next((tuple(tensor.shape) for tensor in tensors_in(inputs)), ())
+    if isinstance(preprocess, ImageToSample) and len(shape) >= len(preprocess.shape):
+        return replace(preprocess, shape=shape[-len(preprocess.shape) :])
+    if isinstance(preprocess, TextToSamples) and shape:
+        return replace(preprocess, names=tuple(inputs), length=shape[-1])
     return preprocess
 
 

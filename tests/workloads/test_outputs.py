@@ -76,11 +76,6 @@ def connected(work, served=None, at="relu", **options):
         yield remote
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("pack", "outputs", "expected"),
     [
@@ -117,6 +112,17 @@ def test_the_data_decides_how_many_boxes_come_back():
     with connected(work) as remote:
         counts = {len(remote(torch.randn(2, 3, 16, 16) * scale)[0]) for scale in (0, 1, 9)}
     assert len(counts) == 3
+
+
+def test_boxes_come_back_though_the_example_had_none():
+    def confident(boxes):
+        return boxes[boxes[..., 4] > 0.9]
+
+    work = detector(outputs="boxes", postprocess=confident)
+    x = torch.randn(2, 3, 16, 16) * 50
+    with connected(work) as remote:
+        assert len(remote(work.args)) == 0 < len(remote(x))
+        assert_close(remote(x), work.returned(work.model(x)))
 
 
 def test_a_postprocess_is_one_more_node_and_leaves_the_model_as_it_was():
