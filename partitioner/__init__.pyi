@@ -1,3 +1,5 @@
+from .calibration import calibrate as calibrate
+from .core.calibration import Calibration as Calibration
 from .core.documents import load as load
 from .core.errors import PartitionerError as PartitionerError
 from .core.graph import Graph as Graph
@@ -15,6 +17,7 @@ from .importers import import_link as import_link
 from .importers import import_profile as import_profile
 from .importers import import_trace as import_trace
 from .planning import Planner as Planner
+from .planning import change_front as change_front
 from .planning import holding_range as holding_range
 from .planning import pareto_front as pareto_front
 from .planning import plan as plan
@@ -30,6 +33,7 @@ from .runtime import Server as Server
 from .runtime import connect as connect
 from .tracing import trace as trace
 from .verification import verify as verify
+from .wire import Codec as Codec
 from .wire import measure_link as measure_link
 from .workloads import Workload as Workload
 from .workloads import workload as workload

@@ -109,8 +109,8 @@ def test_a_terminal_without_unicode_gets_the_result():
 def test_a_new_codec_is_in_the_help_and_plan_starts_without_networkx():
     script = f"""
 import sys
-from partitioner.wire.codecs.table import CODECS
-CODECS["zstd"] = CODECS["int8"]
+from partitioner.wire.codecs.table import PRECISIONS
+PRECISIONS["zstd"] = PRECISIONS["int8"]
 from partitioner.cli.app import app
 app("plan {PI} {GPU} --link 4g".split(), standalone_mode=False)
 assert "networkx" not in sys.modules

@@ -5,7 +5,13 @@ import sys
 
 import typer
 
-from partitioner.cli import plan_commands, profile_commands, report_commands, run_commands
+from partitioner.cli import (
+    calibrate_commands,
+    plan_commands,
+    profile_commands,
+    report_commands,
+    run_commands,
+)
 from partitioner.cli.option_groups import with_groups
 from partitioner.core.errors import PartitionerError
 
@@ -18,7 +24,7 @@ app = typer.Typer(
 )
 for command in (
     *(profile_commands.profile, profile_commands.profile_all, profile_commands.show),
-    *(profile_commands.import_, profile_commands.export),
+    *(profile_commands.import_, profile_commands.export, calibrate_commands.calibrate),
     *(plan_commands.plan, plan_commands.sweep, report_commands.report, report_commands.remake),
     *(run_commands.serve, run_commands.link, run_commands.verify),
 ):

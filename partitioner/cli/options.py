@@ -11,10 +11,10 @@ from typer import Argument
 from partitioner.cli.option_groups import OptionGroup, option
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import kind_of, read_document
-from partitioner.core.library import load_profile
+from partitioner.core.library import load_calibration, load_profile
 from partitioner.core.link import PRESETS, Link, Radio
 from partitioner.core.options import OPTIONS, Option
-from partitioner.wire import CODECS
+from partitioner.wire import PRECISIONS
 
 if TYPE_CHECKING:
     from partitioner.workloads import Workload
@@ -135,6 +135,10 @@ def _planning_flags() -> Iterator[Parameter]:
             yield _flag(Option("edge", "PROFILE", "A third tier, between device and server."))
             yield _flag(declared)
             yield _scale_flag("edge", "Multiply the edge's times.")
+        elif field == "max_change":
+            text = "What calibrate wrote, or a shipped name. Choose the compression too."
+            yield _flag(Option("calibration", "FILE", text))
+            yield _flag(declared)
         else:
             yield _flag(declared)
 
@@ -144,7 +148,7 @@ def _scale_flag(machine: str, text: str) -> Parameter:
 
 
 def _flag(declared: Option) -> Parameter:
-    *codecs, last = (n if c.changes_values else f"{n} (as they are)" for n, c in CODECS.items())
+    *codecs, last = (n if c.changes_values else f"{n} (as they are)" for n, c in PRECISIONS.items())
     text = declared.help.format(codecs=f"{', '.join(codecs)} or {last}")
     flag = option(declared.metavar, text, f"--{declared.keyword.replace('_', '-')}")
     annotation = Annotated[declared.flag_type | None, flag]  # type: ignore[name-defined]
@@ -173,6 +177,7 @@ class PlanningOptions(OptionGroup):
         """The other options, as the Python functions take them."""
         flags = self._flags
         return flags | {
+            "calibration": flags["calibration"] and load_calibration(flags["calibration"]),
             "pin": pairs(flags["pin"], "--pin"),
             "input_size": pairs(flags["input_size"], "--input-size", "input"),
             "edge_link": named_link(flags["edge_link"]) if flags["edge_link"] else None,

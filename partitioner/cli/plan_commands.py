@@ -47,7 +47,12 @@ def plan(
         int, option("N", "Also give the next N cuts, and which tie within the noise.")
     ] = 0,
     pareto: Annotated[
-        bool, option(None, "Also give the latency-energy front.", "--pareto")
+        bool,
+        option(
+            None,
+            "Also give latency against energy or, with a calibration, against change.",
+            "--pareto",
+        ),
     ] = False,
     uplink_rates: Annotated[
         Path | None, option("FILE", "In place of a link: the uplink over time.", "--trace")
@@ -109,7 +114,13 @@ def plan(
         extra["runners_up"] = others
         if others:
             tables.append(reporting.runners_up_table(others))
-    if pareto:
+    if pareto and result.calibrated_on:
+        front = changing.change_front() if changing else planner.change_front(result.link)
+        extra["change_front"] = list(front)
+        tables.append(
+            reporting.plans_table("The latency-change front", front, None if at else result)
+        )
+    if pareto and (result.energy_j is not None or not result.calibrated_on):
         front = changing.pareto_front() if changing else planner.pareto_front(result.link)
         extra["pareto"] = list(front)
         tables.append(reporting.plans_table("The latency-energy front", front))

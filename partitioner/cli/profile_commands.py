@@ -18,9 +18,10 @@ from partitioner.cli.options import (
     pairs,
 )
 from partitioner.cli.terminal import captioned, say
+from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
-from partitioner.core.files import check_replaceable
-from partitioner.core.library import load_profile, shipped_profiles
+from partitioner.core.files import check_replaceable, read_document
+from partitioner.core.library import load_profile, locate, shipped_profiles
 from partitioner.core.profile import Profile, parse_mode
 from partitioner.core.units import parse_seconds
 from partitioner.reporting import findings_of, title
@@ -109,7 +110,10 @@ def show(
         return say(*shipped_profiles())
     from partitioner import reporting
 
-    loaded = load_profile(name)
+    loaded = read_document(locate(name), Profile, Calibration)
+    if isinstance(loaded, Calibration):
+        return say(*reporting.calibration_lines(loaded))
+    assert isinstance(loaded, Profile)
     if memory and not loaded.memory:
         raise PartitionerError(f"{name} holds no memory measurements.")
     tables = [reporting.node_table(loaded)]

@@ -28,6 +28,9 @@ from partitioner.core.verification import Verification
 TlsAuthority = Annotated[
     Path | None, option("FILE", "The server's certificate, or its authority's.")
 ]
+OwnCodecs = Annotated[
+    list[str] | None, option("CODEC", "A codec of your own, as file.py:name.", "--codec")
+]
 
 
 def serve(
@@ -50,6 +53,7 @@ def serve(
     save_to: Annotated[
         Path, option("FOLDER", "Where trained tails go. Default: partitioner-tails.")
     ] = Path("partitioner-tails"),
+    codec: OwnCodecs = None,
 ) -> None:
     """Run the tail of any cut of one model, until interrupted.
 
@@ -59,9 +63,11 @@ def serve(
 
     wire.server_credentials(listen, wire.find_token(None), tls_cert, tls_key)
     from partitioner.runtime import Server
+    from partitioner.workloads import import_codec
 
     with Server(
         built.workload(model),
+        codecs=map(import_codec, codec or ()),
         listen=listen,
         tls_cert=tls_cert,
         tls_key=tls_key,
@@ -119,6 +125,7 @@ def verify(
     repeats: Annotated[
         int | None, option("N", "Timed steps for each cut. Default: 3 to 15, by their length.")
     ] = None,
+    codec: OwnCodecs = None,
     as_json: Json = False,
     output: OptionalOutput = None,
 ) -> None:
@@ -139,6 +146,7 @@ def verify(
         tls_ca=tls_ca,
         cuts=None if every else cuts,
         repeats=repeats,
+        codecs=codec or (),
         progress=True,
         **planning.keywords(),
     )

@@ -37,4 +37,12 @@ def say_json(value: Any, **extra: Any) -> None:
         if hasattr(value, "to_json")
         else msgspec.to_builtins(value)
     )
-    print(json.dumps(content | msgspec.to_builtins(extra) if extra else content, indent=2))
+    content |= msgspec.to_builtins(extra)
+    print(json.dumps({key: _without_fits(own) for key, own in content.items()}, indent=2))
+
+
+def _without_fits(value: Any) -> Any:
+    """A plan within a list is only to be read, and its codecs' fits can take megabytes."""
+    if isinstance(value, dict):
+        return {key: _without_fits(own) for key, own in value.items() if key != "fits"}
+    return list(map(_without_fits, value)) if isinstance(value, list | tuple) else value

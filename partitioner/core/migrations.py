@@ -27,6 +27,7 @@ def _report_1_to_2(report: Json) -> None:
 def _plan_1_to_2(plan: Json) -> None:
     """Version 1 said only in words what each note is about, and what the device was measured on."""
     plan["note_kinds"] = [_first_match(_NOTE_KINDS, note) or "caveat" for note in plan["notes"]]
+    plan["change"] = 0.0 if plan["options"].get("precision", "fp32") == "fp32" else None
     plan["device_type"] = _first_match(_DEVICE_TYPES, plan["sources"]["device"])
 
 

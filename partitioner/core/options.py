@@ -12,7 +12,7 @@ import msgspec
 
 from partitioner.core.errors import PartitionerError, suggest
 from partitioner.core.link import Link, as_link
-from partitioner.core.units import parse_bytes, parse_seconds, parse_watts
+from partitioner.core.units import parse_bytes, parse_seconds, parse_share, parse_watts
 
 Objective = Literal["latency", "energy", "throughput"]
 MachineName = Literal["device", "edge", "server"]
@@ -95,6 +95,12 @@ class Options(msgspec.Struct, frozen=True):
         list[str],
     ).field(())
     precision: str = Option("precision", "FORMAT", "Send tensors as {codecs}.").field("fp32")
+    max_change: float | None = Option(
+        "max_change",
+        "SHARE",
+        "With a calibration: how far answers may change. Default: 1%.",
+        parse_share,
+    ).field()
     edge_link: Link | None = Option(
         "edge_link", "LINK", "The link from the edge to the server.", as_link
     ).field()

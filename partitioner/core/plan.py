@@ -5,7 +5,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from partitioner.core.calibration import Basis, Choice
 from partitioner.core.files import Document
+from partitioner.core.fits import Fit
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
 from partitioner.core.profile import Mode
@@ -38,17 +40,26 @@ class Crossing(msgspec.Struct, frozen=True):
     destination: MachineName
     size_bytes: int
     gradient_bytes: int
+    # None for one that crosses as it is.
+    codec: str | None = None
+    gradient_codec: str | None = None
 
 
 class Baselines(msgspec.Struct, frozen=True, omit_defaults=True):
     """The latency of not splitting, whatever the constraints; None where not measured.
 
     `forbidden` has each machine on which running the whole model would break a constraint.
+    With a calibration there are two more: the best allowed cut without compression, and all on the
+    server with the best of the input's codecs that keep within the change allowed.
     """
 
     all_device_s: float | None
     all_server_s: float | None
     forbidden: tuple[MachineName, ...] = ()
+    uncompressed_s: float | None = None
+    compressed_input_s: float | None = None
+    compressed_input_codec: str | None = None
+    compressed_input_forbidden: bool = False
 
 
 class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
@@ -60,6 +71,10 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     is within the fraction `gap` of the best possible; `status` is `priced` where nothing is proven,
     as for a cut that was named. `device_type` is what the device was measured on (`cpu`, `cuda` or
     `mps`), or None for a scaled or imported profile. `note_kinds` has the kind of each of `notes`.
+
+    `change` is how much the answers change: 0 if nothing is rounded, and None if that was not
+    measured. `compression` is the calibration's choice, if the plan has one, and `fits` are what
+    its codecs need. `calibrated_on` is None if no calibration was given.
     """
 
     FORMAT: ClassVar[str] = "plan"
@@ -95,11 +110,29 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     violations: tuple[str, ...]
     notes: tuple[str, ...]
     note_kinds: tuple[NoteKind, ...]
+    change: float | None = None
+    compression: Choice | None = None
+    calibrated_on: Basis | None = None
+    fits: dict[str, Fit] = {}
 
     def __repr__(self) -> str:
         total = format_seconds(self.total_s)
         sources = "; ".join(f"{machine} {source}" for machine, source in self.sources.items())
-        return f"<Plan for {self.model}, {self.mode}: {self.cut}, {total} predicted ({sources})>"
+        return f"<Plan for {self.model}, {self.mode}: {self.label}, {total} predicted ({sources})>"
+
+    @property
+    def codec(self) -> str:
+        """The names of the calibrated codecs, or nothing if there are none."""
+        return self.compression.codec if self.compression else ""
+
+    @property
+    def label(self) -> str:
+        """The cut and its calibrated codecs, such as `after layer2, step:0.5`."""
+        return f"{self.cut}, {self.codec}" if self.codec else self.cut
+
+    def runs_like(self, other: "Plan") -> bool:
+        """Whether both have the same cut and codecs, whatever their links."""
+        return (self.stages, self.compression) == (other.stages, other.compression)
 
     @property
     def is_split(self) -> bool:
@@ -127,6 +160,8 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
         fields = msgspec.structs.asdict(self)
         units = ("_s", "_j", "_bytes")
         numbers = {k: v for k, v in fields.items() if k.endswith(units) and v is not None}
+        if self.calibrated_on:
+            numbers |= {"codec": self.codec, "change": self.change}
         return [{"cut": self.cut} | numbers | {"allowed": not self.violations}]
 
 
@@ -169,6 +204,7 @@ class Sweep(msgspec.Struct, Tabular, frozen=True):
         """One row for each region."""
         return [
             {"from_bps": r.from_bps, "to_bps": r.to_bps, "cut": r.cut, "up_bytes": r.plan.up_bytes}
+            | ({"codec": r.plan.codec, "change": r.plan.change} if r.plan.calibrated_on else {})
             for r in self.regions
         ]
 

@@ -150,14 +150,23 @@ class Packing(msgspec.Struct, frozen=True):
             raise PartitionerError("Packing sizes must be positive and rising.")
 
 
+class CodecTime(msgspec.Struct, frozen=True):
+    """What a family of codecs takes on one made-up tensor, which is the same on every machine."""
+
+    encode_s: Seconds
+    decode_s: Seconds
+
+
 class WireCost(msgspec.Struct, frozen=True):
     """What this machine spends on talking. `call_s` is its end of an empty call after a wait.
 
-    `packing` has the codecs that were timed, by name. Another release may have timed others.
+    `packing` has the precisions that were timed, and `codec_times` the other codecs, by family.
+    Another release may have timed others.
     """
 
     call_s: Seconds
     packing: dict[str, Packing]
+    codec_times: dict[str, CodecTime] = {}
 
     def __post_init__(self) -> None:
         if "fp32" not in self.packing:
@@ -169,7 +178,11 @@ class WireCost(msgspec.Struct, frozen=True):
             codec: Packing(p.sizes_bytes, _times(factor, p.send_s), _times(factor, p.receive_s))
             for codec, p in self.packing.items()
         }
-        return WireCost(factor * self.call_s, packing)
+        codec_times = {
+            family: CodecTime(*_times(factor, astuple(own)))
+            for family, own in self.codec_times.items()
+        }
+        return WireCost(factor * self.call_s, packing, codec_times)
 
 
 class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):

@@ -57,6 +57,18 @@ def parse_watts(power: str | float) -> float:
     return parse_quantity(power, "power", {"w": 1.0, "mw": 1e-3}, "5W or 800mW")
 
 
+def parse_share(share: str | float) -> float:
+    """A fraction, from `1%` or `0.01`. A bare 1 or more could be either, and is refused."""
+    text = str(share).strip()
+    try:
+        fraction = float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        fraction = math.nan
+    if not 0 <= fraction < (math.inf if text.endswith("%") else 1):
+        raise PartitionerError(f"Cannot read the share {share!r}. Write it like 1% or 0.01.")
+    return fraction
+
+
 def parse_quantity(given: str | float, what: str, units: Mapping[str, float], like: str) -> float:
     """A finite, non-negative number. Text needs one of `units` (lower case), unless it is zero."""
     if isinstance(given, str):
@@ -99,6 +111,11 @@ def format_bytes(size_bytes: float) -> str:
 def format_rate(rate_bps: float) -> str:
     """Such as `20.0 Mbit/s`."""
     return _format(rate_bps, {"bit/s": 1.0, "kbit/s": 1e3, "Mbit/s": 1e6, "Gbit/s": 1e9})
+
+
+def format_share(fraction: float) -> str:
+    """Such as `0.4%`, with up to two significant digits."""
+    return f"{float(f'{100 * fraction:.2g}') + 0:g}%"
 
 
 def format_shape(shape: Iterable[int]) -> str:

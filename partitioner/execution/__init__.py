@@ -1,6 +1,7 @@
 """Running some of a graph's nodes. Halves, the profiler and the runtime all do it this way."""
 
 from .cuts import CutChoice, Homes, check_stages, no_such_cut, same_cut, stages_at
+from .forms import SMALLEST_ENCODED_BYTES, as_numpy
 from .halves.api import split
 from .messages import decode, encode, in_parts
 from .optimizers.choice import (

@@ -1,21 +1,25 @@
 """Tensors that cross as several plain ones: encoded, quantized and sparse tensors.
 
-`take_apart` gives a form, which goes in the header of the message, and the parts. The form's `join`
+`take_apart` gives a form, which goes in the header of the message, and the parts. The form
 makes the tensor again.
 """
 
+import math
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 import torch
 
-from partitioner.core.errors import PartitionerError
+from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.graph import Count, Tensor
 from partitioner.core.units import format_dtype
 from partitioner.introspection import internals
-from partitioner.wire import PLAIN, Codec, codec_named
+from partitioner.wire import FLOAT_BYTES, PLAIN, BuiltIn, Codec, Precision
 
 Parts = dict[str, torch.Tensor]
+# A smaller tensor would gain less from a built-in codec than its parts add to the header.
+SMALLEST_ENCODED_BYTES = 512
 
 
 class Encoded(msgspec.Struct, tag=True, array_like=True):
@@ -23,10 +27,19 @@ class Encoded(msgspec.Struct, tag=True, array_like=True):
     shape: tuple[Count, ...]
     dtype: Literal["float64", "float32", "float16", "bfloat16"]
 
-    def join(self, parts: Parts, device: torch.device | str) -> torch.Tensor:
-        there = {name: part.to(device) for name, part in parts.items()}
-        values: torch.Tensor = codec_named(self.codec).decode(there, getattr(torch, self.dtype))
-        return values.view(self.shape).detach()
+    @property
+    def size_bytes(self) -> int:
+        """What the tensor takes once it is decoded."""
+        return math.prod(self.shape) * FLOAT_BYTES[self.dtype]
+
+    def decode(self, codec: Codec, parts: Parts, device: torch.device | str) -> torch.Tensor:
+        if isinstance(codec, Precision):
+            values = codec.decode({name: t.to(device) for name, t in parts.items()}, self.shape)
+        else:
+            arrays = {name: part.numpy() for name, part in parts.items()}
+            values = _from_numpy(codec.decode(arrays, self.shape))
+        tensor: torch.Tensor = values.to(device, getattr(torch, self.dtype)).reshape(self.shape)
+        return tensor.detach()
 
 
 class Quantized(msgspec.Struct, tag=True, array_like=True):
@@ -69,16 +82,39 @@ def take_apart(tensor: torch.Tensor, codec: Codec) -> tuple[Form, Parts] | None:
         return _take_quantized_apart(tensor)
     if tensor.layout != torch.strided:
         return _take_sparse_apart(tensor)
-    if codec is PLAIN:
+    if codec is PLAIN or not tensor.is_floating_point():
         return None
     shape = tuple(tensor.shape)
     dtype: Any = format_dtype(tensor.dtype)
-    gets_smaller = (
-        codec.sent_bytes(Tensor("", tensor.nbytes, None, False, shape, dtype)) < tensor.nbytes
-    )
-    if gets_smaller and (parts := codec.encode(tensor)):
-        return Encoded(codec.name, shape, dtype), parts
-    return None
+    parts = None
+    if isinstance(codec, Precision):
+        if codec.sent_bytes(Tensor("", tensor.nbytes, None, False, shape, dtype)) < tensor.nbytes:
+            parts = codec.encode(tensor)
+    elif tensor.nbytes >= SMALLEST_ENCODED_BYTES or not isinstance(codec, BuiltIn):
+        parts = _encode_on_the_host(tensor, codec)
+    return None if parts is None else (Encoded(codec.key, shape, dtype), parts)
+
+
+def as_numpy(tensor: torch.Tensor) -> Any:
+    """What a codec is given: float32 or float64, read-only, and with no copy if none is needed."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    values = tensor.detach().to("cpu", dtype).contiguous().numpy()
+    values.flags.writeable = False
+    return values
+
+
+def _from_numpy(array: Any) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def _encode_on_the_host(tensor: torch.Tensor, codec: Codec) -> Parts | None:
+    try:
+        parts = codec.encode(as_numpy(tensor))
+        return None if parts is None else {name: _from_numpy(own) for name, own in parts.items()}
+    except Exception as error:
+        raise PartitionerError(
+            f"The codec {codec.name} failed to make a dict of numpy arrays: {first_line(error)}"
+        ) from error
 
 
 def _take_quantized_apart(tensor: torch.Tensor) -> tuple[Form, Parts]:

@@ -1,6 +1,7 @@
 """Tensors as messages of safetensors: plain bytes, from which nothing can be unpickled or run."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -9,9 +10,10 @@ import torch
 
 from partitioner import wire
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.execution.forms import Form, take_apart
+from partitioner.core.units import format_bytes
+from partitioner.execution.forms import Encoded, Form, take_apart
 from partitioner.tracing import device_for
-from partitioner.wire import ALIGNMENT, PLAIN, Codec, Message
+from partitioner.wire import ALIGNMENT, PLAIN, PRECISIONS, Codec, Message
 
 H = TypeVar("H")
 _DTYPES = {
@@ -27,15 +29,14 @@ _FORMS = msgspec.json.Decoder(dict[str, tuple[Form, list[str]]])
 def encode(
     header: object,
     tensors: Mapping[str, torch.Tensor],
-    codec: Codec = PLAIN,
-    exact: Collection[str] = (),
+    codecs: Mapping[str, Codec] | None = None,
 ) -> Message:
-    """One message. Floating-point tensors go through `codec`, unless named in `exact`."""
+    """One message. A floating-point tensor goes through the codec that `codecs` has for it."""
     sent: dict[str, torch.Tensor] = {}
     forms = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach()
-        if apart := take_apart(tensor, PLAIN if name in exact else codec):
+        if apart := take_apart(tensor, codecs.get(name, PLAIN) if codecs else PLAIN):
             form, parts = apart
             forms[name] = (form, list(parts))
             sent |= {f"{name}:{part}": value for part, value in parts.items()}
@@ -46,25 +47,58 @@ def encode(
 
 
 def decode(
-    message: memoryview, kind: type[H], device: torch.device | str = "cpu"
+    message: memoryview,
+    kind: type[H],
+    device: torch.device | str = "cpu",
+    codecs_for: Callable[[H], Mapping[str, Codec]] = lambda _: PRECISIONS,
+    most_bytes: float = math.inf,
 ) -> tuple[H, dict[str, torch.Tensor]]:
-    """The header, which must be a `kind`, and the tensors in their own dtypes and layouts."""
+    """The header, which must be a `kind`, and the tensors in their own dtypes and layouts.
+
+    `codecs_for` the header are the only ones that may run, by key. If they would make more than
+    `most_bytes`, none does.
+    """
     try:
         raw, metadata = wire.read_safetensors(memoryview(message))
         plain = {name: _as_tensor(own) for name, own in raw.items()}
         header = msgspec.json.decode(metadata["header"], type=kind)
+        forms = _FORMS.decode(metadata["forms"])
+        encoded = [form for form, _ in forms.values() if isinstance(form, Encoded)]
+        codecs = codecs_for(header) if encoded else {}
+        _check_expansion(encoded, codecs, most_bytes)
         joined = {}
-        for name, (form, parts) in _FORMS.decode(metadata["forms"]).items():
-            joined[name] = form.join({part: plain.pop(f"{name}:{part}") for part in parts}, device)
-    except torch.cuda.OutOfMemoryError:
+        for name, (form, names) in forms.items():
+            parts = {part: plain.pop(f"{name}:{part}") for part in names}
+            if isinstance(form, Encoded):
+                joined[name] = form.decode(codecs[form.codec], parts, device)
+            else:
+                joined[name] = form.join(parts, device)
+    except (torch.cuda.OutOfMemoryError, PartitionerError):
         raise
     except Exception as error:
         raise PartitionerError(f"The message is damaged: {first_line(error)}") from None
+    # numpy aligns what a codec made no better than a message does.
+    decoded = {name: joined.pop(name) for name in forms if isinstance(forms[name][0], Encoded)}
     aligned = {
         name: t.to(device_for(t, device), copy=t.data_ptr() % ALIGNMENT > 0)
-        for name, t in plain.items()
+        for name, t in (plain | decoded).items()
     }
     return header, aligned | joined
+
+
+def _check_expansion(forms: list[Encoded], codecs: Mapping[str, Codec], most_bytes: float) -> None:
+    for form in forms:
+        if form.codec not in codecs:
+            raise PartitionerError(
+                f"The message uses the codec {form.codec!r}, which was not agreed."
+            )
+    # What a precision makes is bounded by the size of its parts.
+    size_bytes = sum(form.size_bytes for form in forms if form.codec not in PRECISIONS)
+    if size_bytes > most_bytes:
+        raise PartitionerError(
+            f"The message would expand to {format_bytes(size_bytes)}, over the limit of "
+            f"{format_bytes(most_bytes)}. Use a smaller batch, or raise --max-message."
+        )
 
 
 def in_parts(

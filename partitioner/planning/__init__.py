@@ -1,7 +1,16 @@
 """The cost model and the solvers. Imports no torch."""
 
-from .alternatives import front_of
-from .api import holding_range, pareto_front, plan, plan_all, plan_trace, runners_up, sweep
+from .alternatives import change_front_at, front_of
+from .api import (
+    change_front,
+    holding_range,
+    pareto_front,
+    plan,
+    plan_all,
+    plan_trace,
+    runners_up,
+    sweep,
+)
 from .epochs import may_have_batch
 from .memory import MemoryModel
 from .planner import Planner

@@ -1,12 +1,15 @@
-"""Cuts other than the best: the runners-up, and the trade of latency against energy."""
+"""Cuts other than the best: the runners-up, and the trades of latency against energy or change."""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, RunnerUp
 from partitioner.planning.cost import Floats
 from partitioner.planning.problem import Problem
-from partitioner.planning.solvers.question import Question, Solution
+from partitioner.planning.solvers.question import Candidate, Question, Solution
 
 _STANDARD_ERRORS = 2
 # The standard error of a median is this many times a mean's, for normal noise.
@@ -16,14 +19,13 @@ _MEDIAN_FACTOR = 1.2533
 def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
     """The `count` best cuts other than `plan`, and whether each ties with it within the noise."""
     link = plan.link
-    chosen = problem.placement_of(plan)
-    excluded = {chosen.tobytes()}
+    excluded = {problem.candidate_of(plan).key}
     found = []
     for _ in range(count):
         solution = problem.search.best(problem.search.question(link, excluded))
         if solution is None:
             break
-        excluded.add(solution.placement.tobytes())
+        excluded.add(solution.candidate.key)
         other = _alternative(problem, solution, link)
         found.append(RunnerUp(other, ties(problem, plan, other)))
     return found
@@ -32,7 +34,7 @@ def runners_up(problem: Problem, plan: Plan, count: int) -> list[RunnerUp]:
 def _alternative(problem: Problem, solution: Solution, link: Link) -> Plan:
     """The plan's status is `priced`, since better cuts were ruled out, or else `time limit`."""
     stopped = solution if solution.status == "time limit" else None
-    return problem.price(solution.placement, link, stopped)
+    return problem.price(solution.candidate, link, stopped)
 
 
 def ties(problem: Problem, plan: Plan, other: Plan) -> bool | None:
@@ -46,7 +48,8 @@ def ties(problem: Problem, plan: Plan, other: Plan) -> bool | None:
 
 def _sampled_values(problem: Problem, plan: Plan) -> Floats:
     """The objective with each machine's times taken from one of its sampled steps in turn."""
-    placement = problem.placement_of(plan)
+    candidate = problem.candidate_of(plan)
+    placement = candidate.placement
     cost = problem.cost
     sampled = {}
     for position, timings in enumerate(cost.timings):
@@ -57,7 +60,7 @@ def _sampled_values(problem: Problem, plan: Plan) -> Floats:
                 (np.array(t.samples_s) - t.total_s for t in placed), np.zeros(count)
             )
     count = min(map(len, sampled.values()), default=0)
-    quantities = np.tile(problem.quantities(placement), (count, 1))
+    quantities = np.tile(problem.quantities(candidate), (count, 1))
     for position, deviations_s in sampled.items():
         # Reversed on the server, so that one profile on both sides does not cancel its own noise.
         quantities[:, cost.compute[position]] += deviations_s[:count][:: -1 if position else 1]
@@ -88,3 +91,36 @@ def front_of(problem: Problem, link: Link, resolution: float = 0.0) -> Plans:
             return Plans(reversed(front))
         spacing_s = max(resolution * (front[0].total_s - fastest.value), plan.total_s * 1e-9)
         limit_s = max(plan.total_s - spacing_s, fastest.value * (1 + 1e-12))
+
+
+def change_front(
+    problem: Problem, uncompressed: Plan | None, price: Callable[[Candidate], Plan]
+) -> Plans:
+    """Every plan that no other beats in both latency and the bound on its change, fastest first.
+
+    Those over the budget are there too, each with that as its violation.
+    """
+    calibrated = problem.calibrated
+    if calibrated is None:
+        raise PartitionerError("Latency against change needs a calibration. Pass one.")
+    plans = [uncompressed] if uncompressed else []
+    for number, own in enumerate(calibrated.priced):
+        if calibrated.keeps_rules[number]:
+            plan = price(Candidate(own.placement, number))
+            if plan.violations == own.violations:
+                plans.append(plan)
+
+    def bound(plan: Plan) -> float:
+        return plan.compression.change.bound if plan.compression else 0.0
+
+    front: list[Plan] = []
+    for plan in sorted(plans, key=lambda plan: (plan.total_s, bound(plan))):
+        if not front or bound(plan) < bound(front[-1]):
+            front.append(plan)
+    return Plans(front)
+
+
+def change_front_at(problem: Problem, link: Link) -> Plans:
+    """The `change_front` at a steady link."""
+    problem = problem.varied(objective="latency", clients=1)
+    return change_front(problem, problem.uncompressed_plan(link), lambda c: problem.price(c, link))

@@ -63,6 +63,11 @@ def pareto_front(
     return Planner(device, server, **options).pareto_front(link, resolution=resolution)
 
 
+def change_front(device: Profile, server: Profile, link: Link | str, **options: Any) -> Plans:
+    """The plans that no other beats in both latency and change, fastest first."""
+    return Planner(device, server, **options).change_front(link)
+
+
 def plan_trace(
     device: Profile,
     server: Profile,

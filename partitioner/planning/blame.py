@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.link import Link
 from partitioner.core.options import Options
 from partitioner.planning.constraints import Constraints
@@ -15,13 +16,13 @@ from partitioner.planning.solvers.question import Solution
 from partitioner.planning.solvers.search import Search
 
 
-def why_infeasible(rules: Constraints, link: Link) -> str:
+def why_infeasible(rules: Constraints, link: Link, calibration: Calibration | None) -> str:
     """A message that names each constraint whose removal alone would allow a plan."""
     options = replace(rules.options, objective="latency", clients=1)
 
     def attempt(**changes: Any) -> tuple[Constraints, Solution | None]:
         changed = Constraints(CostModel(rules.cost.profiles, replace(options, **changes)))
-        search = Search(changed)
+        search = Search(changed, calibration)
         return changed, search.best(search.question(link))
 
     culprits = []

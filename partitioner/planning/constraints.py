@@ -1,5 +1,6 @@
 """Which placements are allowed: valid cuts, pins, private inputs and limits."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -121,6 +122,22 @@ class Constraints:
             return placement
         back = self._no_earlier_than(placement > 0) & (placement == 0)
         return np.where(back, self.cost.hops + 1, placement).astype(np.int8)
+
+    def close_u(self, placement: Placement, names: Sequence[str] = ()) -> Placement:
+        """Add the smallest last stage that private labels need, and whatever ties then bring."""
+        placement = placement.copy()
+        for position, name in reversed(list(enumerate(names))):
+            placement[: self.graph.count_up_to(name)] = position
+        placement[self.last_stage] = 0
+        earlier, later = self.cost.cuts.order
+        one, other = self.cost.cuts.same_machine
+        while not self.is_cut(placement):
+            np.minimum.at(placement, one, placement[other])
+            np.minimum.at(placement, other, placement[one])
+            stage = self.stages(placement)
+            early = stage[earlier] > stage[later]
+            placement[later[early]] = 0
+        return placement
 
     def is_cut(self, placement: Placement) -> bool:
         """Whether no node runs before its predecessors, or apart from a node tied to it."""

@@ -23,7 +23,7 @@ from partitioner.core.options import MachineName, Options
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
 from partitioner.planning.match import match
-from partitioner.wire import PLAIN, codec_named, exact_tensors
+from partitioner.wire import PLAIN, exact_tensors, precision_named
 
 Floats = NDArray[np.float64]
 Placement = NDArray[np.int8]
@@ -56,7 +56,7 @@ class CostModel:
         self.profiles = profiles
         self.options = options
         self.machines = list(profiles)
-        self.codec = codec_named(options.precision)
+        self.codec = precision_named(options.precision)
         matched = match(profiles)
         self.graph = matched.graph
         self.timings = matched.timings
@@ -134,11 +134,11 @@ class CostModel:
             has_gradient[DOWN] = has_gradient[UP]
         self.gradient_bytes = np.where(has_gradient, encoded, 0.0)
         self.wire_bytes = encoded.copy()
-        converted = encoded < stored
+        self.is_converted = encoded < stored
         for tensor, size_bytes in self._input_bytes.items():
             stored[tensor] = size_bytes
             self.wire_bytes[tensor] = size_bytes
-            converted[tensor] = False
+            self.is_converted[tensor] = False
 
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
         for position, profile in enumerate(self.profiles.values()):
@@ -150,7 +150,7 @@ class CostModel:
                         f"{self.codec.name} takes. Profile it again with this release."
                     )
                 send_s[position], receive_s[position] = np.where(
-                    converted, _packing_s(coded, stored), _packing_s(plain, stored)
+                    self.is_converted, _packing_s(coded, stored), _packing_s(plain, stored)
                 )
 
         self.crossing_cost = np.zeros((self.hops, 2, len(tensors), self.quantity_count))
@@ -166,6 +166,13 @@ class CostModel:
                 cost[self.packing[sender], answered] += receive_s[sender, answered]
                 if way == UP or self.topology.is_u_shaped:
                     cost[self.tensor_count[hop, way]] = [not t.is_label for t in tensors]
+
+    def plain_packing_s(self, position: int, size_bytes: int) -> tuple[float, float]:
+        """What that machine takes to send and to receive so many bytes as they are."""
+        if not (wire := self.profiles[self.machines[position]].wire):
+            return 0.0, 0.0
+        send_s, receive_s = _packing_s(wire.packing[PLAIN.name], np.array(size_bytes, float))
+        return float(send_s), float(receive_s)
 
     def _price_hops(self) -> None:
         """Fill `hop_cost[hop]`, which is paid if any node lies beyond the hop."""

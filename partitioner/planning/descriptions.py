@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from partitioner.core.calibration import Choice
 from partitioner.core.cuts import Flags
+from partitioner.core.fits import Fit
 from partitioner.core.plan import Crossing, Note, NoteKind, Stage
+from partitioner.planning.calibrated import Calibrated
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import UP, Floats, Placement
+from partitioner.wire import fits_for
 
 _NAMES_IN_A_CUT = 3
 
@@ -25,6 +29,9 @@ class Description(NamedTuple):
     violations: tuple[str, ...]
     notes: tuple[str, ...]
     note_kinds: tuple[NoteKind, ...]
+    change: float | None
+    compression: Choice | None
+    fits: dict[str, Fit]
 
 
 def describe(rules: Constraints, placement: Placement) -> Description:
@@ -42,7 +49,9 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         near, far = cost.machines[hop : hop + 2]
         ends = (near, far) if way == UP else (far, near)
         sizes = (int(cost.wire_bytes[tensor]), int(cost.gradient_bytes[way, tensor]))
-        crossing.append(Crossing(graph.tensors[tensor].name, *ends, *sizes))
+        codec = cost.codec.name if cost.is_converted[tensor] else None
+        gradient_codec = codec if sizes[1] else None
+        crossing.append(Crossing(graph.tensors[tensor].name, *ends, *sizes, codec, gradient_codec))
     notes = list(_notes(rules, passes[0, UP]))
     return Description(
         _name(rules, stages, stage_of),
@@ -54,6 +63,36 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         tuple(rules.broken(placement)),
         tuple(note.text for note in notes),
         tuple(note.kind for note in notes),
+        None if any(own.codec for own in crossing) or rules.options.input_bytes else 0.0,
+        None,
+        {},
+    )
+
+
+def describe_compressed(rules: Constraints, calibrated: Calibrated, number: int) -> Description:
+    """Describe the calibrated choice with that number."""
+    choice, placement, quantities, sizes, violations = calibrated.priced[number]
+    plain = describe(rules, placement)
+    coded = {own.tensor: own for own in choice.tensors}
+    machines = rules.cost.machines
+    crossing = []
+    for own in plain.crossing:
+        goes_up = machines.index(own.source) < machines.index(own.destination)
+        if goes_up and own.tensor in coded:
+            gradient = coded[own.tensor].gradient
+            codecs = (coded[own.tensor].value.codec, gradient.codec if gradient else None)
+            own = Crossing(own.tensor, own.source, own.destination, *sizes[own.tensor], *codecs)
+        crossing.append(own)
+    kinds: list[NoteKind] = ["caveat"] * len(calibrated.notes)
+    return plain._replace(
+        quantities=quantities,
+        crossing=tuple(crossing),
+        violations=plain.violations + violations,
+        notes=(*plain.notes, *calibrated.notes),
+        note_kinds=(*plain.note_kinds, *kinds),
+        change=choice.change.measured,
+        compression=choice,
+        fits=fits_for(choice, calibrated.calibration.fits),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link, Radio, RateTrace, as_link
 from partitioner.core.options import parse_options
@@ -21,9 +22,18 @@ class Planner:
     """
 
     def __init__(
-        self, device: Profile, server: Profile, *, edge: Profile | None = None, **options: Any
+        self,
+        device: Profile,
+        server: Profile,
+        *,
+        edge: Profile | None = None,
+        calibration: Calibration | None = None,
+        **options: Any,
     ) -> None:
-        self.problem = Problem(device, server, edge, parse_options(options))
+        parsed = parse_options(options)
+        if parsed.max_change is not None and calibration is None:
+            raise PartitionerError("--max-change needs a --calibration, which measures the change.")
+        self.problem = Problem(device, server, edge, parsed, calibration)
 
     def plan(self, link: Link | str, at: str | Sequence[str] | None = None) -> Plan:
         """The best cut or, with `at`, the price of the cut after that node."""
@@ -58,6 +68,10 @@ class Planner:
     def pareto_front(self, link: Link | str, *, resolution: float = 0.0) -> Plans:
         """The cuts that no other beats in both latency and energy, fastest first."""
         return alternatives.front_of(self.problem, as_link(link), resolution)
+
+    def change_front(self, link: Link | str) -> Plans:
+        """The plans that no other beats in both latency and change, fastest first."""
+        return alternatives.change_front_at(self.problem, as_link(link))
 
     def plan_trace(
         self,

@@ -1,13 +1,14 @@
 """Profiles and options, ready to be asked about any link."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.cuts import heads_at
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
@@ -15,11 +16,11 @@ from partitioner.core.options import MachineName, Options
 from partitioner.core.plan import Baselines, Plan, Plans
 from partitioner.core.profile import Profile
 from partitioner.planning.blame import why_infeasible
-from partitioner.planning.constraints import Constraints
+from partitioner.planning.constraints import SLACK, Constraints
 from partitioner.planning.cost import CostModel, Floats, Placement
-from partitioner.planning.descriptions import Description, describe
+from partitioner.planning.descriptions import Description, describe, describe_compressed
 from partitioner.planning.epochs import steps_per_epoch
-from partitioner.planning.solvers.question import Solution
+from partitioner.planning.solvers.question import Candidate, Solution
 from partitioner.planning.solvers.search import Search
 
 # Each plan lists every node, so a list of them grows with the square of the graph.
@@ -35,10 +36,15 @@ class Unsplit(NamedTuple):
 
 
 class Problem:
-    """Turns placements into plans, and keeps whatever does not depend on the link."""
+    """Turns candidates into plans, and keeps whatever does not depend on the link."""
 
     def __init__(
-        self, device: Profile, server: Profile, edge: Profile | None, options: Options
+        self,
+        device: Profile,
+        server: Profile,
+        edge: Profile | None,
+        options: Options,
+        calibration: Calibration | None = None,
     ) -> None:
         if (edge is None) != (options.edge_link is None):
             raise PartitionerError(
@@ -51,7 +57,10 @@ class Problem:
         between: dict[MachineName, Profile] = {"edge": edge} if edge else {}
         self.cost = CostModel({"device": device, **between, "server": server}, options)
         self.rules = Constraints(self.cost)
-        self.search = Search(self.rules)
+        self.calibration = calibration
+        self.search = Search(self.rules, calibration)
+        self.calibrated = self.search.calibrated
+        self._compressed_baselines = lru_cache(maxsize=256)(self._compressed_baselines_uncached)
         self._sources = {machine: p.describe() for machine, p in self.cost.profiles.items()}
         self._device_type = device.real_machine.device if device.real_machine else None
         self._variants = {options: self}
@@ -62,27 +71,32 @@ class Problem:
         """The same profiles, with some fields of `Options` changed."""
         options = replace(self.options, **changes)
         if options not in self._variants:
-            self._variants[options] = Problem(self.device, self.server, self.edge, options)
+            self._variants[options] = Problem(
+                self.device, self.server, self.edge, options, self.calibration
+            )
         return self._variants[options]
 
     def solve(self, link: Link) -> Solution:
         """The best placement. If there is none, the error says what is to blame."""
         if solution := self.search.best(self.search.question(link)):
             return solution
-        raise PartitionerError(why_infeasible(self.rules, link))
+        raise PartitionerError(why_infeasible(self.rules, link, self.calibration))
 
     def best(self, link: Link) -> Plan:
         """The best plan."""
         solution = self.solve(link)
-        return self.price(solution.placement, link, solution)
+        return self.price(solution.candidate, link, solution)
 
     def best_if_any(self, link: Link) -> Plan | None:
         """The best plan, or None if no cut is allowed."""
         solution = self.search.best(self.search.question(link))
-        return solution and self.price(solution.placement, link, solution)
+        return solution and self.price(solution.candidate, link, solution)
 
     def at(self, names: str | Sequence[str], link: Link) -> Plan:
-        """The plan that cuts after each of `names`: one, or one for each boundary of stages."""
+        """The plan that cuts after each of `names`: one, or one for each boundary of stages.
+
+        With a calibration, it has the best of that cut's codecs, as each of `cut_points` does.
+        """
         cost = self.cost
         names = [names] if isinstance(names, str) else list(names)
         most = len(cost.topology.stages) - 1
@@ -93,10 +107,10 @@ class Problem:
         for position, head in reversed(list(enumerate(heads))):
             placement[list(head)] = position
         if cost.topology.is_u_shaped and len(names) <= cost.hops:
-            placement = self._close_u(cost.uniform(cost.hops), names)
+            placement = self.rules.close_u(cost.uniform(cost.hops), names)
         if not self.rules.is_cut(placement):
             raise PartitionerError(f"The cuts {' and '.join(names)} part nodes that are tied.")
-        plan = self.price(placement, link)
+        plan = self.price(self._best_at(placement, link), link)
         if plan.violations:
             raise PartitionerError(
                 f"The cut at {' and '.join(names)} {' and '.join(plan.violations)}."
@@ -125,45 +139,47 @@ class Problem:
         for number, added in enumerate([(), *points]):
             placement[list(added)] = 0
             if number % every == 0 or number == len(points):
-                whole = self._close_u(placement) if is_u_shaped else placement
+                whole = self.rules.close_u(placement) if is_u_shaped else placement
                 if cost.measured[whole, nodes].all() and whole.tobytes() not in plans:
-                    plans[whole.tobytes()] = self.price(whole, link)
+                    plans[whole.tobytes()] = self.price(self._best_at(whole, link), link)
         return Plans(plans.values())
 
-    def _close_u(self, placement: Placement, names: Sequence[str] = ()) -> Placement:
-        """Add the smallest last stage that private labels need, and whatever ties then bring."""
-        rules = self.rules
-        placement = placement.copy()
-        for position, name in reversed(list(enumerate(names))):
-            placement[: self.cost.graph.count_up_to(name)] = position
-        placement[rules.last_stage] = 0
-        earlier, later = self.cost.cuts.order
-        one, other = self.cost.cuts.same_machine
-        while not rules.is_cut(placement):
-            np.minimum.at(placement, one, placement[other])
-            np.minimum.at(placement, other, placement[one])
-            stage = rules.stages(placement)
-            early = stage[earlier] > stage[later]
-            placement[later[early]] = 0
-        return placement
+    def candidates_at(self, placement: Placement) -> list[Candidate]:
+        """The placement uncompressed, and with each of its choices that keeps within the budget."""
+        coded = self.calibrated.candidates() if self.calibrated else []
+        return [Candidate(placement), *(c for c in coded if np.array_equal(c.placement, placement))]
 
-    def placement_of(self, plan: Plan) -> Placement:
-        """The placement that `plan` describes."""
+    def _best_at(self, placement: Placement, link: Link) -> Candidate:
+        if len(candidates := self.candidates_at(placement)) == 1:
+            return candidates[0]
+        question = self.search.question(link)
+
+        def rank(candidate: Candidate) -> tuple[bool, float]:
+            quantities = self.quantities(candidate)
+            return not question.allows(quantities), (question.objective @ quantities).max()
+
+        return min(candidates, key=rank)
+
+    def candidate_of(self, plan: Plan) -> Candidate:
+        """The candidate that `plan` describes."""
         placement = self.cost.uniform(0)
         for stage in plan.stages:
             nodes = [self.cost.graph.index[name] for name in stage.nodes]
             placement[nodes] = self.cost.machines.index(stage.machine)
-        return placement
+        for number, own in enumerate(self.calibrated.priced if self.calibrated else ()):
+            if own.choice == plan.compression and np.array_equal(own.placement, placement):
+                return Candidate(placement, number)
+        return Candidate(placement)
 
-    def quantities(self, placement: Placement) -> Floats:
-        """What `placement` adds up to, whatever the link."""
-        return self._describe(placement.tobytes()).quantities
+    def quantities(self, candidate: Candidate) -> Floats:
+        """What `candidate` adds up to, whatever the link."""
+        return self._describe(candidate.key).quantities
 
-    def price(self, placement: Placement, link: Link, solution: Solution | None = None) -> Plan:
-        """The plan for a valid placement, which `solution` says how it was found."""
+    def price(self, candidate: Candidate, link: Link, solution: Solution | None = None) -> Plan:
+        """The plan for a valid candidate, which `solution` says how it was found."""
         cost = self.cost
         options = self.options
-        words = self._describe(placement.tobytes())
+        words = self._describe(candidate.key)
         quantities = words.quantities
         seconds = cost.seconds(link)
         times_s = quantities * seconds
@@ -205,6 +221,10 @@ class Problem:
             violations=(*words.violations, *self.rules.exceeded(quantities, link)),
             notes=words.notes,
             note_kinds=words.note_kinds,
+            change=words.change,
+            compression=words.compression,
+            calibrated_on=self.calibration.basis if self.calibration else None,
+            fits=words.fits,
         )
 
     def unsplit_plans(self, link: Link) -> dict[MachineName, Plan]:
@@ -212,8 +232,47 @@ class Problem:
         plans = {}
         for machine, (placement, quantities, broken) in self.unsplit.items():
             violations = (*broken, *self.rules.exceeded(quantities, link))
-            plans[machine] = replace(self._without_u.price(placement, link), violations=violations)
+            plan = self._without_u.price(Candidate(placement), link)
+            plans[machine] = replace(plan, violations=violations)
         return plans
+
+    def uncompressed_plan(self, link: Link) -> Plan | None:
+        """The best plan that uses no calibrated codec, or None if none is allowed."""
+        solution = self.search.best_uncompressed(self.search.question(link))
+        return solution and self.price(solution.candidate, link, solution)
+
+    def compressed_input_plan(self, link: Link) -> Plan | None:
+        """All on the server, with the input's best codec within the budget, if it has any."""
+        if not (candidates := self.compressed_inputs):
+            return None
+        problem = self._without_u
+        objective = self.cost.objective(link)
+        best = min(candidates, key=lambda own: (objective @ problem.quantities(own)).max())
+        broken = self.unsplit["server"].broken
+        violations = (*broken, *self.rules.exceeded(problem.quantities(best), link))
+        return replace(problem.price(best, link), violations=violations)
+
+    def compressed_input_baseline(self, total_s: Callable[[Floats], float]) -> dict[str, Any]:
+        """The fields of `Baselines` for the input's fastest codec, by a function of quantities."""
+        problem = self._without_u
+        priced = (problem._describe(own.key) for own in self.compressed_inputs)  # noqa: SLF001
+        best = min(priced, key=lambda own: total_s(own.quantities), default=None)
+        if best is None or best.compression is None:
+            return {}
+        best_s = total_s(best.quantities)
+        is_late = best_s > (self.options.deadline_s or math.inf) * SLACK
+        return {
+            "compressed_input_s": best_s,
+            "compressed_input_codec": best.compression.codec,
+            "compressed_input_forbidden": is_late or bool(self.unsplit["server"].broken),
+        }
+
+    @cached_property
+    def compressed_inputs(self) -> list[Candidate]:
+        """The choices within the budget that run the whole model on the server."""
+        if "server" not in self.unsplit:
+            return []
+        return self._without_u.candidates_at(self.unsplit["server"].placement)[1:]
 
     def _baselines(self, link: Link, seconds: Floats) -> Baselines:
         totals_s = {}
@@ -222,7 +281,17 @@ class Problem:
             totals_s[machine] = float(seconds @ quantities)
             if broken or self.rules.exceeded(quantities, link):
                 forbidden.append(machine)
-        return Baselines(totals_s.get("device"), totals_s.get("server"), tuple(forbidden))
+        compressed = self._compressed_baselines(link) if self.calibration else {}
+        return Baselines(
+            totals_s.get("device"), totals_s.get("server"), tuple(forbidden), **compressed
+        )
+
+    def _compressed_baselines_uncached(self, link: Link) -> dict[str, Any]:
+        seconds = self.cost.seconds(link)
+        fields = self.compressed_input_baseline(lambda quantities: float(seconds @ quantities))
+        if solution := self.search.best_uncompressed(self.search.question(link)):
+            fields["uncompressed_s"] = float(seconds @ self.search.quantities(solution))
+        return fields
 
     @cached_property
     def unsplit(self) -> dict[MachineName, Unsplit]:
@@ -248,5 +317,8 @@ class Problem:
         parts = (device, edge, server, up, down, cost.trips, cost.packing)
         return np.array([np.bincount(part, minlength=cost.quantity_count) for part in parts], float)
 
-    def _describe_uncached(self, key: bytes) -> Description:
-        return describe(self.rules, np.frombuffer(key, dtype=np.int8))
+    def _describe_uncached(self, key: bytes | int) -> Description:
+        if isinstance(key, bytes):
+            return describe(self.rules, np.frombuffer(key, dtype=np.int8))
+        assert self.calibrated
+        return describe_compressed(self.rules, self.calibrated, key)

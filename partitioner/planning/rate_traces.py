@@ -8,6 +8,7 @@ tried one by one, in the order of their price at the highest rates, which none c
 import bisect
 import itertools
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from partitioner.planning import alternatives
 from partitioner.planning.changing_link import ChangingLink, Exchange
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
 from partitioner.planning.problem import Problem
-from partitioner.planning.solvers.question import Solution
+from partitioner.planning.solvers.question import Candidate, Solution
 
 # Trying a cut takes about a millisecond.
 _MOST_LISTED_CUTS = 5000
@@ -41,6 +42,7 @@ class RateTraceProblem:
         self.problem = problem
         self._cost = problem.cost
         self._shape = link
+        self._rates = (uplink, downlink)
         self._link = ChangingLink(uplink, downlink, link.downlink_bps / link.uplink_bps)
         up = self._link.up
         down = self._link.down
@@ -50,11 +52,11 @@ class RateTraceProblem:
     def best(self) -> RateTracePlan:
         """The best fixed cut, and what choosing again in each interval would gain."""
         (solution,), is_proven = self._best_few(1)
-        fixed = self._price(solution.placement, solution if is_proven else None)
-        least = self._by_interval(solution.placement)
+        fixed = self._price(solution.candidate, solution if is_proven else None)
+        least = self._by_interval(solution.candidate)
         choice = np.zeros(len(least), dtype=int)
-        for number, placement in enumerate(self._steady_best, 1):
-            values = self._by_interval(placement)
+        for number, candidate in enumerate(self._steady_best, 1):
+            values = self._by_interval(candidate)
             better = values < least * (1 - 1e-9)
             least[better] = values[better]
             choice[better] = number
@@ -66,70 +68,94 @@ class RateTraceProblem:
     def runners_up(self, count: int) -> list[RunnerUp]:
         """The next-best fixed cuts."""
         solutions, _ = self._best_few(1 + count)
-        best, *others = (self._price(solution.placement) for solution in solutions)
+        best, *others = (self._price(solution.candidate) for solution in solutions)
         return [RunnerUp(plan, alternatives.ties(self.problem, best, plan)) for plan in others]
 
     def cut_points(self) -> Plans:
         """The price of every cut point along the rate trace."""
         points = self.problem.cut_points(self._mean)
-        return Plans(self._price(self.problem.placement_of(plan)) for plan in points)
+        placements = (self.problem.candidate_of(plan).placement for plan in points)
+        return Plans(self._price(self._best_at(placement)) for placement in placements)
+
+    def _best_at(self, placement: Placement) -> Candidate:
+        first, *others = self.problem.candidates_at(placement)
+        return min(first, *others, key=lambda own: self._tried(own).value) if others else first
+
+    def change_front(self) -> Plans:
+        """The plans that no other beats in both latency and change, fastest first."""
+        return alternatives.change_front(self.problem, self._uncompressed, self._price)
+
+    @cached_property
+    def _uncompressed(self) -> Plan | None:
+        """The best fixed cut without the calibration."""
+        problem = self.problem
+        plain = Problem(problem.device, problem.server, problem.edge, problem.options)
+        if plain.best_if_any(self._mean) is None:
+            return None
+        best = RateTraceProblem(plain, self._shape, *self._rates).best().fixed
+        return replace(best, calibrated_on=problem.calibration and problem.calibration.basis)
 
     def pareto_front(self) -> Plans:
         """The cuts tried that no other beats in both latency and energy, fastest first."""
-        placements = [solution.placement for solution in self._best_few(_MOST_LISTED_CUTS)[0]]
+        candidates = [solution.candidate for solution in self._best_few(_MOST_LISTED_CUTS)[0]]
         steady = alternatives.front_of(self.problem, self._mean)
-        placements += map(self.problem.placement_of, steady)
+        candidates += map(self.problem.candidate_of, steady)
         points = []
-        for placement in placements:
-            quantities = self.problem.quantities(placement)
+        for candidate in candidates:
+            quantities = self.problem.quantities(candidate)
             link = self._equivalent(quantities)
             total_s = float(self._cost.seconds(link) @ quantities)
             energy_j = float(self._cost.joules(link) @ quantities)
-            points.append((total_s, energy_j, placement))
+            points.append((total_s, energy_j, candidate))
         front = []
         least_j = np.inf
-        for _, energy_j, placement in sorted(points, key=lambda point: point[:2]):
+        for _, energy_j, candidate in sorted(points, key=lambda point: point[:2]):
             if energy_j < least_j:
                 least_j = energy_j
-                front.append(self._price(placement))
+                front.append(self._price(candidate))
         return Plans(front)
 
     def _best_few(self, count: int) -> tuple[list[Solution], bool]:
         """The `count` best cuts, and whether they are proven to be."""
         search = self.problem.search
-        placements = {own.tobytes(): own for own in self._steady_best}
+        candidates = {own.key: own for own in self._steady_best}
         if not search.cut_list:
+            for own in (
+                search.calibrated.ranked(search.question(self._mean)) if search.calibrated else ()
+            ):
+                candidates[own.candidate.key] = own.candidate
             every = 1 + self._cost.node_count // _SAMPLED_CUT_POINTS
             for plan in self.problem.cut_points(self._mean, every):
                 if not plan.violations:
-                    placement = self.problem.placement_of(plan)
-                    placements[placement.tobytes()] = placement
-        found = sorted(map(self._tried, placements.values()), key=lambda own: own.value)
+                    candidate = self.problem.candidate_of(plan)
+                    candidates[candidate.key] = candidate
+        found = sorted(map(self._tried, candidates.values()), key=lambda own: own.value)
         if not search.cut_list:
             return found[:count], False
-        at_peak = search.listed(search.question(self._peak, excluded=placements))
+        at_peak = search.listed(search.question(self._peak, excluded=candidates))
         for bound in itertools.islice(at_peak, _MOST_LISTED_CUTS):
             if len(found) >= count and bound.value >= found[count - 1].value:
                 return found[:count], True
-            bisect.insort(found, self._tried(bound.placement), key=lambda own: own.value)
+            bisect.insort(found, self._tried(bound.candidate), key=lambda own: own.value)
         return found[:count], next(at_peak, None) is None
 
     @cached_property
-    def _steady_best(self) -> list[Placement]:
+    def _steady_best(self) -> list[Candidate]:
         """The cuts that are best at the steady rates of some interval, or at the mean rates."""
         starts_s = self._link.edges_s[:-1]
         rates_bps = [way.rates_at(starts_s) for way in (self._link.up, self._link.down)]
         pairs = np.unique(np.maximum(np.column_stack(rates_bps), _LEAST_BPS), axis=0)
         links = [self._mean, *(self._steady(*pair) for pair in pairs.tolist())]
-        best = (self.problem.solve(link).placement for link in links)
-        return list({placement.tobytes(): placement for placement in best}.values())
+        best = (self.problem.solve(link).candidate for link in links)
+        return list({candidate.key: candidate for candidate in best}.values())
 
-    def _tried(self, placement: Placement) -> Solution:
-        return Solution(placement, float(self._by_interval(placement).sum()))
+    def _tried(self, candidate: Candidate) -> Solution:
+        value = float(self._by_interval(candidate).sum())
+        return Solution(candidate.placement, value, choice=candidate.choice)
 
-    def _by_interval(self, placement: Placement) -> Floats:
+    def _by_interval(self, candidate: Candidate) -> Floats:
         """What the steps that begin in each interval add to the mean of the objective."""
-        quantities = self.problem.quantities(placement)
+        quantities = self.problem.quantities(candidate)
         exchange = self._exchange(quantities)
         starts_s, shares, up_s, down_s = self._link.transfers(exchange)
         at_peak_s = exchange.up_bits / self._peak.uplink_bps
@@ -143,16 +169,27 @@ class RateTraceProblem:
         intervals = np.searchsorted(self._link.edges_s[1:-1], starts_s, side="right")
         return np.bincount(intervals, shares * values, len(self._link.edges_s) - 1).astype(float)
 
-    def _price(self, placement: Placement, solution: Solution | None = None) -> Plan:
-        quantities = self.problem.quantities(placement)
-        plan = self.problem.price(placement, self._equivalent(quantities), solution)
-        if unsplit := self.problem.unsplit.get("server"):
-            all_server = unsplit.quantities
-            all_server_s = float(self._cost.seconds(self._equivalent(all_server)) @ all_server)
-            plan = replace(plan, baselines=replace(plan.baselines, all_server_s=all_server_s))
+    def _price(self, candidate: Candidate, solution: Solution | None = None) -> Plan:
+        quantities = self.problem.quantities(candidate)
+        plan = self.problem.price(candidate, self._equivalent(quantities), solution)
+        plan = replace(plan, baselines=replace(plan.baselines, **self._baselines))
         if steps := self.problem.steps_per_epoch:
             plan = replace(plan, epoch_s=self._link.in_a_row_s(self._exchange(quantities), steps))
         return plan
+
+    @cached_property
+    def _baselines(self) -> dict[str, Any]:
+        """The fields of `Baselines` that depend on the link, each along the rate trace."""
+
+        def total_s(quantities: Floats) -> float:
+            return float(self._cost.seconds(self._equivalent(quantities)) @ quantities)
+
+        fields = self.problem.compressed_input_baseline(total_s)
+        if unsplit := self.problem.unsplit.get("server"):
+            fields["all_server_s"] = total_s(unsplit.quantities)
+        if self.problem.calibration and self._uncompressed:
+            fields["uncompressed_s"] = self._uncompressed.total_s
+        return fields
 
     def _equivalent(self, quantities: Floats) -> Link:
         """The steady link on which these transfers take their mean time along the rate trace."""

@@ -46,7 +46,7 @@ def sweep_of(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sw
 
     def answer(uplink_bps: float) -> _Answer:
         solution = problem.solve(link.at(uplink_bps))
-        quantities = problem.search.quantities(solution.placement)
+        quantities = problem.search.quantities(solution)
         return _Answer(solution, fixed @ quantities, per_rate @ quantities)
 
     starts = [(from_bps, answer(from_bps))]
@@ -72,7 +72,7 @@ def sweep_of(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sw
     regions = []
     ends_bps = [*(start_bps for start_bps, _ in starts[1:]), to_bps]
     for (start_bps, found), end_bps in zip(starts, ends_bps, strict=True):
-        plan = problem.price(found.solution.placement, link.at(start_bps), found.solution)
+        plan = problem.price(found.solution.candidate, link.at(start_bps), found.solution)
         regions.append(Region(start_bps, end_bps, plan.cut, plan.device_nodes, plan))
     return Sweep(tuple(regions))
 
@@ -95,12 +95,11 @@ def holding_range(problem: Problem, plan: Plan) -> tuple[float, float]:
     As in a sweep, the downlink stays the same multiple of the uplink.
     """
     link = plan.link
-    placement = problem.placement_of(plan)
-    quantities = problem.quantities(placement)
+    quantities = problem.quantities(problem.candidate_of(plan))
 
     def holds(region: Region, uplink_bps: float) -> bool:
         weights = problem.cost.objective(link.at(uplink_bps))
-        best = weights @ problem.quantities(problem.placement_of(region.plan))
+        best = weights @ problem.quantities(problem.candidate_of(region.plan))
         return bool((weights @ quantities).max() <= best.max() * (1 + 1e-9))
 
     ends = []

@@ -12,7 +12,7 @@ from partitioner import wire
 from partitioner.core.profile import Packing, WireCost
 from partitioner.execution import decode, encode
 from partitioner.hardware import clock_for
-from partitioner.wire import CODECS
+from partitioner.wire import PRECISIONS, time_codecs
 
 # From a few numbers to a tensor that no longer fits the nearer caches.
 _SIZES_BYTES = (4, wire.PIECE_BYTES, 2**22)
@@ -54,19 +54,20 @@ def measure_wire(device: torch.device, threads: int) -> WireCost:
 
     packing = {}
     tensors = [{"x": torch.linspace(-1, 1, size // 4, device=device)} for size in _SIZES_BYTES]
-    for codec in CODECS.values():
+    for codec in PRECISIONS.values():
+        codecs = {"x": codec}
         send_s = []
         receive_s = []
         for tensor in tensors:
-            message = wire.gather(encode(None, tensor, codec))
+            message = wire.gather(encode(None, tensor, codecs))
             # Only one piece is copied while the link waits. The rest overlap with sending.
             end_s = max(0.0, piece_s - carry_s) / 2 * min(1, len(message) / wire.PIECE_BYTES)
-            send_s.append(end_s + max(0.0, median_s(_RUNS, encode, None, tensor, codec) - pack_s))
+            send_s.append(end_s + max(0.0, median_s(_RUNS, encode, None, tensor, codecs) - pack_s))
             receive_s.append(
                 end_s + max(0.0, median_s(_RUNS, decode, message, Any, device) - unpack_s)
             )
         packing[codec.name] = Packing(_SIZES_BYTES, tuple(send_s), tuple(receive_s))
-    return WireCost(carry_s / 2 + pack_s + unpack_s + wake_s, packing)
+    return WireCost(carry_s / 2 + pack_s + unpack_s + wake_s, packing, time_codecs())
 
 
 def _wake_s(call: Callable[[], Any], device: torch.device, now_s: Callable[[], float]) -> float:

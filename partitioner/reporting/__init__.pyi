@@ -3,6 +3,7 @@ from .api import report as report
 from .breakdown import cut_table as cut_table
 from .breakdown import memory_table as memory_table
 from .breakdown import node_table as node_table
+from .compression import calibration_lines as calibration_lines
 from .document import Report as Report
 from .escapes import one_line as one_line
 from .findings import findings_of as findings_of

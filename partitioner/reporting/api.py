@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, read_document
 from partitioner.core.library import load_profiles
@@ -27,6 +28,7 @@ def report(
     links: Link | str | Sequence[Link | str],
     *,
     edge: Profiles | None = None,
+    calibration: Calibration | Mapping[str, Calibration] | None = None,
     style: Any = "ieee",
     width: Any = "single",
     start: str | float | None = None,
@@ -42,6 +44,10 @@ def report(
     chosen = tuple(map(as_link, [links] if isinstance(links, Link | str) else links))
     rates = [link.uplink_bps for link in chosen]
     cases = _pair([side for side in (device, server, edge) if side is not None])
+    if calibration is not None:
+        cases = tuple(
+            replace(case, calibration=_calibration_of(case, calibration)) for case in cases
+        )
     profiled = {(case.device.model, case.device.mode) for case in cases}
     for result in verifications:
         if (result.model, result.mode) not in profiled:
@@ -70,6 +76,12 @@ def remake(folder: PathLike) -> Report:
     if batch_size and not all(may_have_batch(profile, batch_size) for profile in profiles):
         recipe = replace(recipe, options=replace(recipe.options, batch_size=None))
     return Report(recipe)
+
+
+def _calibration_of(
+    case: Case, given: Calibration | Mapping[str, Calibration]
+) -> Calibration | None:
+    return given.get(case.name) if isinstance(given, Mapping) else given
 
 
 def _pair(given: list[Profiles]) -> tuple[Case, ...]:

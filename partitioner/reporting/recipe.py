@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import Document
 from partitioner.core.link import Link
@@ -23,6 +24,7 @@ class Case(msgspec.Struct, frozen=True):
     device: Profile
     server: Profile
     edge: Profile | None = None
+    calibration: Calibration | None = None
 
 
 class Recipe(msgspec.Struct, Document, frozen=True, kw_only=True):

@@ -46,7 +46,9 @@ class Study:
     def __init__(self, case: Case, recipe: Recipe) -> None:
         self.case = case
         self.recipe = recipe
-        self.problem = Problem(case.device, case.server, case.edge, recipe.options)
+        self.problem = Problem(
+            case.device, case.server, case.edge, recipe.options, case.calibration
+        )
         self._swept = self.problem.varied(deadline_s=None)
         self.graph = self.problem.cost.graph
         count = len(self.graph.nodes)
@@ -99,7 +101,7 @@ class Study:
         high_bps = regions[-1].to_bps
         spaced = {float(f"{rate:.3g}") for rate in np.geomspace(low_bps, high_bps, _CURVE_POINTS)}
         rates = spaced | {link.uplink_bps, high_bps, *(region.from_bps for region in regions)}
-        placements = {r.from_bps: self._swept.placement_of(r.plan) for r in regions}
+        placements = {r.from_bps: self._swept.candidate_of(r.plan) for r in regions}
         return [
             self._swept.price(placements[self.sweep.at(rate).from_bps], link.at(rate))
             for rate in sorted(rates)

@@ -8,6 +8,7 @@ from partitioner.core.plan import Plan, RateTracePlan, RunnerUp, Sweep
 from partitioner.core.profile import LARGE_DRIFT
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
 from partitioner.core.verification import Verification
+from partitioner.reporting.compression import CHANGE, CODEC, change_sentence
 from partitioner.reporting.table import Column, Table, format_value, short_number
 
 OBJECTIVES: dict[str, Column] = {
@@ -20,7 +21,10 @@ OBJECTIVES: dict[str, Column] = {
 def plans_table(caption: str, plans: Sequence[Plan], best: Plan | None = None) -> Table:
     """One row for each plan, with the columns that their options call for."""
     first = plans[0]
-    columns = [Column("cut", "Cut"), Column("device_s", "Device", "seconds")]
+    columns = [Column("cut", "Cut")]
+    if first.calibrated_on:
+        columns += [CODEC, CHANGE]
+    columns.append(Column("device_s", "Device", "seconds"))
     columns.append(Column("transfer_s", "Transfer", "seconds"))
     if "edge" in first.sources:
         columns.append(Column("edge_s", "Edge", "seconds"))
@@ -36,7 +40,7 @@ def plans_table(caption: str, plans: Sequence[Plan], best: Plan | None = None) -
         columns.append(Column("device_memory_bytes", "Memory", "bytes"))
     rows = []
     for plan in plans:
-        remark = "best" if best and plan.stages == best.stages else "; ".join(plan.violations)
+        remark = "best" if best and plan.runs_like(best) else "; ".join(plan.violations)
         rows.append(plan.rows()[0] | {"transfer_s": plan.transfer_s, "remark": remark})
     if any(row["remark"] for row in rows):
         columns.append(Column("remark", ""))
@@ -56,6 +60,8 @@ def sweep_table(sweep: Sweep) -> Table:
         Column("cut", "Best cut"),
         Column("up_bytes", "Sent", "bytes"),
     ]
+    if sweep.regions[0].plan.calibrated_on:
+        columns += [CODEC, CHANGE]
     return Table("The best cut at each uplink, predicted.", columns, sweep.rows())
 
 
@@ -150,7 +156,7 @@ def for_objective(options: Options) -> str:
 
 def verdict(plan: Plan) -> str:
     """The cut, and how sure it is."""
-    cut = plan.cut if plan.is_split else f"do not split: {plan.cut}"
+    cut = plan.label if plan.is_split else f"do not split: {plan.label}"
     if plan.status == "priced":
         return f"Cut: {cut}"
     aim = for_objective(plan.options)
@@ -171,8 +177,12 @@ def plan_lines(plan: Plan) -> list[str]:
     lines += ["", verdict(plan)]
     for crossing in plan.crossing:
         size = format_bytes(crossing.size_bytes)
+        if crossing.codec:
+            size += f" as {crossing.codec}"
         if crossing.gradient_bytes:
             size += f", and {format_bytes(crossing.gradient_bytes)} of gradient back"
+        if crossing.gradient_codec:
+            size += f" as {crossing.gradient_codec}"
         lines.append(f"  {crossing.source} to {crossing.destination}: {crossing.tensor}, {size}")
     lines += ["", "Predicted time for one step"]
     for name, time_s, remark in _times(plan):
@@ -197,13 +207,32 @@ def _times(plan: Plan) -> Iterator[tuple[str, float | None, str]]:
     if plan.packing_s:
         yield "packing", plan.packing_s, ""
     yield "total", plan.total_s, ""
-    baselines_s = {"device": plan.baselines.all_device_s, "server": plan.baselines.all_server_s}
+    baselines = plan.baselines
+    baselines_s = {"device": baselines.all_device_s, "server": baselines.all_server_s}
     for machine, baseline_s in baselines_s.items():
-        yield f"all on the {machine}", baseline_s, _against(plan, machine, baseline_s)
+        is_forbidden = machine in baselines.forbidden
+        yield f"all on the {machine}", baseline_s, _against(plan, baseline_s, is_forbidden)
+    if baselines.compressed_input_s is not None:
+        against = _against(plan, baselines.compressed_input_s, baselines.compressed_input_forbidden)
+        yield (
+            "compressed input",
+            baselines.compressed_input_s,
+            f"{against}, as {baselines.compressed_input_codec}",
+        )
+    if baselines.uncompressed_s is not None:
+        yield (
+            "best uncompressed",
+            baselines.uncompressed_s,
+            _against(plan, baselines.uncompressed_s, False),
+        )
 
 
 def _other_figures(plan: Plan) -> Iterator[str]:
     options = plan.options
+    if plan.compression and plan.calibrated_on and plan.compression.change.bound:
+        yield change_sentence(plan.compression.change, plan.calibrated_on)
+    elif plan.calibrated_on:
+        yield "Nothing is rounded, so no answer changes."
     if options.objective == "throughput":
         step = format_seconds(plan.step_s)
         yield f"If a client overlapped its steps, one would end every {step}."
@@ -216,11 +245,11 @@ def _other_figures(plan: Plan) -> Iterator[str]:
         yield f"The device's tensors peak at {format_value(plan.device_memory_bytes, 'bytes')}."
 
 
-def _against(plan: Plan, machine: str, baseline_s: float | None) -> str:
+def _against(plan: Plan, baseline_s: float | None, is_forbidden: bool) -> str:
     if baseline_s is None:
         return "not measured"
     remarks = [f"{format_number(baseline_s / plan.total_s)}× the total"] if plan.total_s else []
-    if machine in plan.baselines.forbidden:
+    if is_forbidden:
         remarks.append("not allowed")
     return ", ".join(remarks)
 

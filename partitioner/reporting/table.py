@@ -9,7 +9,7 @@ from partitioner.core.tabular import Row, Tabular
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
 from partitioner.reporting import escapes
 
-Kind = Literal["text", "seconds", "bytes", "rate", "joules", "factor", "percent", "small"]
+Kind = Literal["text", "seconds", "bytes", "rate", "joules", "factor", "percent", "number", "small"]
 
 UNITS: dict[Kind, dict[str, float]] = {
     "seconds": {"ms": 1e-3, "s": 1.0},
@@ -53,6 +53,7 @@ def format_value(value: Any, kind: Kind) -> str:
         "joules": lambda energy_j: f"{format_number(energy_j)} J",
         "factor": lambda factor: f"{format_number(factor)}×",
         "percent": lambda fraction: f"{round(fraction, 3) + 0:.1%}",
+        "number": format_number,
         "small": lambda number: f"{number:.1e}" if number else "0",
     }
     return str(formats[kind](value))

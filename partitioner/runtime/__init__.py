@@ -1,6 +1,11 @@
 """Running a split across two machines."""
 
+from .agreement import weights_summary
 from .client.client import Client
+from .client.plans import coder_for
 from .client.remote import RemoteModel, connect
+from .coding import Coder, own_codecs, with_discarded, without_discarded
+from .division import Division, Named
+from .protocol import Coding
 from .server.server import Server
 from .traced import TracedWorkload

@@ -46,6 +46,12 @@ def fingerprint(model: nn.Module) -> Weights:
     return Weights(f"{platform.machine()} {capability} {torch.__version__}", marks, extra)
 
 
+def weights_summary(weights: Weights) -> tuple[float, ...]:
+    """A few numbers, in which every tensor has an equal say."""
+    shares = [np.array(mark.sums) / mark.norm for mark in weights.marks.values() if mark.norm]
+    return tuple(np.sum([np.zeros(_PARTS), *shares], axis=0).tolist())
+
+
 def _mark(tensor: torch.Tensor) -> Mark:
     # A copy, because a storage that numpy has seen can never be resized again.
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

@@ -19,7 +19,6 @@ from partitioner.execution import (
     Runner,
     Shapes,
     Tensors,
-    encode,
     same_cut,
     stages_at,
 )
@@ -30,7 +29,7 @@ from partitioner.introspection.templates import ModuleTensor, OtherPath, Scope, 
 from partitioner.runtime.logs import logs_of
 from partitioner.runtime.protocol import Blueprint
 from partitioner.runtime.traced import TracedMode, TracedWorkload
-from partitioner.wire import Codec, Message, exact_tensors
+from partitioner.wire import exact_tensors
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31
@@ -72,12 +71,8 @@ class Division(Route):
 
     @cached_property
     def exact(self) -> set[str]:
-        """What crosses as it is, either way, whatever the codec."""
+        """What crosses as it is, either way, unless a calibration has measured a codec on it."""
         return {str(t) for t in exact_tensors(self.program.graph) | self.program.results}
-
-    def encode(self, header: object, tensors: Named, codec: Codec) -> Message:
-        """A message with tensors or gradients that cross this cut."""
-        return encode(header, tensors, codec, self.exact if codec.changes_values else ())
 
     def _describe_the_servers_state(self) -> None:
         program = self.program

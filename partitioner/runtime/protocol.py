@@ -4,9 +4,11 @@ from typing import Any
 
 import msgspec
 
+from partitioner.core.fits import Fit
 from partitioner.core.graph import Graph
 from partitioner.core.profile import Machine, Mode
 
+EVERY_TENSOR = "*"
 # The root of a place, and its keys.
 Address = tuple[str, tuple[str | int, ...]]
 Shapes = list[tuple[int, ...]]
@@ -54,6 +56,18 @@ class Weights(msgspec.Struct):
     extra: dict[str, Mark] = {}
 
 
+class Coding(msgspec.Struct):
+    """The names of the codecs for tensors and for their gradients, and what those were fitted with.
+
+    Each key is the name of a tensor that goes up, or `EVERY_TENSOR`. All else has the `precision`.
+    """
+
+    precision: str = "fp32"
+    codecs: dict[str, str] = {}
+    gradient_codecs: dict[str, str] = {}
+    fits: dict[str, Fit] = {}
+
+
 class Open(msgspec.Struct):
     """The client chooses the key `session`. Unless `keep`, the trained tail is never saved.
 
@@ -67,7 +81,7 @@ class Open(msgspec.Struct):
     weights: Weights
     updates: Updates
     optimizer_state: dict[str, int]
-    codec: str
+    coding: Coding
     keep: bool
     leads: bool = False
     wrappers: list[str] = []
@@ -142,6 +156,8 @@ class Run(msgspec.Struct):
     undo: bool = False
     # The names of the client's own lists that the stage appends to.
     logs: list[str] = []
+    # The tensors whose gradient is wanted only where they are not zero.
+    sparse: list[str] = []
     lr: float | None = None
     updates: Updates = {}
 

@@ -1,7 +1,7 @@
 """Running cuts for real, and setting what they took beside what was predicted."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from partitioner.core.differences import difference
@@ -18,7 +18,7 @@ from partitioner.profiling import ProgressLine
 from partitioner.runtime import TracedWorkload
 from partitioner.verification.bench import Bench, check_hardware
 from partitioner.verification.local_server import emulated
-from partitioner.workloads import move_modules, workload
+from partitioner.workloads import import_codec, move_modules, workload
 
 
 def verify(
@@ -33,6 +33,7 @@ def verify(
     tls_ca: PathLike | None = None,
     cuts: int | None = 3,
     repeats: int | None = None,
+    codecs: Sequence[str] = (),
     progress: bool | None = None,
     **options: Any,
 ) -> Verification:
@@ -40,6 +41,7 @@ def verify(
 
     `model` and `model_options` are those of `workload`. With no `remote`, a server starts in
     another process here and `link` is emulated. With one, `link` describes the real link.
+    `codecs` are the user's own that a calibration has measured, each as `file.py:name`.
     """
     if not isinstance(model, str):
         raise PartitionerError("verify builds the model by name: model='file.py:name'.")
@@ -48,6 +50,7 @@ def verify(
     own, other = _check_verifiable(problem)
     if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
         raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
+    own_codecs = list(map(import_codec, codecs))
     best = problem.best(link)
     plans = _candidates(problem, best, cuts, allowed_only=remote is not None)
     with Sandbox() as stack:
@@ -66,11 +69,14 @@ def verify(
             say("starting a server")
             token = secrets.token_urlsafe(24)
             tls_ca = None
-            address = stack.enter_context(emulated(model, model_options or {}, other, link, token))
-        bench = Bench(traced, other, address, {"token": token, "tls_ca": tls_ca}, repeats)
+            address = stack.enter_context(
+                emulated(model, model_options or {}, codecs, other, link, token)
+            )
+        access = {"token": token, "tls_ca": tls_ca}
+        bench = Bench(traced, other, address, access, repeats, own_codecs)
         results = []
         for number, plan in enumerate(plans, 1):
-            say(f"cut {number} of {len(plans)}, {plan.cut}")
+            say(f"cut {number} of {len(plans)}, {plan.label}")
             results.append(bench.measure(plan, best))
         say("finalists")
         fastest, regret = bench.play_off(plans, results)
@@ -114,5 +120,8 @@ def _candidates(
     unsplit = [plan for plan in points if not plan.is_split and not plan.violations]
     if not allowed_only:
         unsplit = list(problem.unsplit_plans(best.link).values())
-    distinct = {plan.device_nodes: plan for plan in (*unsplit, *inner, best)}
+    if problem.calibration:
+        others = (problem.uncompressed_plan(best.link), problem.compressed_input_plan(best.link))
+        unsplit += [plan for plan in others if plan and not (allowed_only and plan.violations)]
+    distinct = {(plan.device_nodes, plan.codec): plan for plan in (*unsplit, *inner, best)}
     return sorted(distinct.values(), key=lambda plan: len(plan.device_nodes))

@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from partitioner.introspection.modules import wrapped
 from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import tensors_in
-from partitioner.runtime import Client, TracedWorkload
-from partitioner.wire import Connection, codec_named
+from partitioner.runtime import Client, TracedWorkload, coder_for
+from partitioner.wire import Codec, Connection
 from partitioner.workloads import place
 
 _WARMUP_STEPS = 2
@@ -52,7 +53,9 @@ class Bench:
         address: str,
         access: dict[str, Any],
         repeats: int | None,
+        codecs: Sequence[Codec],
     ) -> None:
+        self._codecs = codecs
         self._traced = traced
         self._server = server
         self._repeats = repeats
@@ -81,9 +84,9 @@ class Bench:
             samples_s = np.array([self._step(client, plan) for _ in range(self._count(plan))])
         total_s, *parts_s = np.median(samples_s, axis=0).tolist()
         return VerifiedCut(
-            plan.cut,
+            plan.label,
             plan.device_nodes,
-            plan.stages == best.stages,
+            plan.runs_like(best),
             plan.total_s,
             total_s,
             Parts(plan.device_s, plan.transfer_s, plan.server_s),
@@ -107,14 +110,14 @@ class Bench:
         ]
         finalists = [best, *rivals[:_RIVALS]]
         if not rivals:
-            return best.cut, 0.0
+            return best.label, 0.0
         with self._connected(finalists) as clients:
             turns = list(zip(clients, finalists, strict=True))
             rounds_s = [
                 [self._step(*turn)[0] for turn in turns] for _ in range(1 + 2 * self._count(best))
             ]
         times_s = [statistics.median(column) for column in zip(*rounds_s[1:], strict=True)]
-        return finalists[times_s.index(min(times_s))].cut, times_s[0] / min(times_s) - 1
+        return finalists[times_s.index(min(times_s))].label, times_s[0] / min(times_s) - 1
 
     def _count(self, plan: Plan) -> int:
         affordable = int(_SECONDS_FOR_A_CUT / max(plan.total_s, 1e-6))
@@ -132,7 +135,7 @@ class Bench:
                     line,
                     plan,
                     plan.mode,
-                    codec_named(plan.options.precision),
+                    coder_for(plan, own=self._codecs),
                     keep=False,
                 )
                 clients.append(stack.enter_context(closing(client)))
@@ -152,8 +155,9 @@ class Bench:
         else:
             client.infer(args, kwargs)
         total_s = time.perf_counter() - start_s
-        transfer_s = max(0.0, total_s - client.device_s - client.server_s)
-        return total_s, client.device_s, transfer_s, client.server_s
+        assert client.last_call
+        record = replace(client.last_call, total_s=total_s)
+        return total_s, record.device_s, record.transfer_s, record.server_s
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -22,27 +22,35 @@ class Recipe(msgspec.Struct):
 
     model: str
     options: dict[str, Any]
+    codecs: list[str]
     server: dict[str, Any]
 
 
 @contextmanager
 def emulated(
-    model: str, options: Mapping[str, Any], machine: Machine, link: Link, token: str
+    model: str,
+    options: Mapping[str, Any],
+    codecs: Sequence[str],
+    machine: Machine,
+    link: Link,
+    token: str,
 ) -> Iterator[str]:
     """An address that leads, as slowly as `link`, to a new server that is set up like `machine`."""
     settings = {"device": machine.device, "threads": machine.threads, "max_message": "2GB"}
     with (
         tempfile.TemporaryDirectory() as folder,
-        _started(model, options, save_to=folder, token=token, **settings) as address,
+        _started(model, options, codecs, save_to=folder, token=token, **settings) as address,
         closing(PacedLink(split_address(address)[1], link)) as paced,
     ):
         yield paced.address
 
 
 @contextmanager
-def _started(model: str, options: Mapping[str, Any], **server: Any) -> Iterator[str]:
+def _started(
+    model: str, options: Mapping[str, Any], codecs: Sequence[str], **server: Any
+) -> Iterator[str]:
     """The address of a server on loopback, which ends with this block or with this process."""
-    recipe = msgspec.json.encode(Recipe(model, dict(options), server), enc_hook=str)
+    recipe = msgspec.json.encode(Recipe(model, dict(options), list(codecs), server), enc_hook=str)
     command = [sys.executable, "-m", __name__]
     with (
         tempfile.TemporaryFile() as errors,
@@ -68,10 +76,11 @@ def _serve() -> None:
     answer = sys.stdout
     sys.stdout = sys.stderr
     from partitioner.runtime import Server
-    from partitioner.workloads import workload
+    from partitioner.workloads import import_codec, workload
 
     recipe = msgspec.json.decode(sys.stdin.readline(), type=Recipe)
-    with Server(workload(recipe.model, **recipe.options), **recipe.server) as server:
+    work = workload(recipe.model, **recipe.options)
+    with Server(work, codecs=map(import_codec, recipe.codecs), **recipe.server) as server:
         print(server.address, file=answer, flush=True)
         orphaned = threading.Event()
 

@@ -8,6 +8,7 @@ import grpc
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
+from partitioner.core.link import Link, as_link
 from partitioner.core.units import format_seconds, parse_seconds
 from partitioner.wire import security, transport
 from partitioner.wire.framing import Message
@@ -37,6 +38,7 @@ class Connection:
     """A call fails once nothing of it has moved for `timeout`, however long it takes in all.
 
     Every call of the protocol is safe to send twice, and is sent again if the connection breaks.
+    With `emulate`, each also takes as much longer as it would on that link.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class Connection:
         token: str | None = None,
         tls_ca: PathLike | None = None,
         timeout: str | float = 60.0,
+        emulate: Link | str | None = None,
     ) -> None:
+        self._emulated = None if emulate is None else as_link(emulate)
         self.address = address
         token = security.find_token(token)
         self._header = security.credential_header(token)
@@ -66,12 +70,16 @@ class Connection:
     def call(self, name: str, message: Message) -> memoryview:
         """The reply."""
         try:
-            return self._call_patiently(name, message)
+            reply = self._call_patiently(name, message)
         except NoAnswer:
             # A connection can die without a sign, as when a router forgets it.
             self._channel.close()
             self._dial()
             raise
+        if link := self._emulated:
+            up_s = 8 * transport.size_bytes(message) / link.uplink_bps
+            time.sleep(up_s + link.rtt_s + 8 * len(reply) / link.downlink_bps)
+        return reply
 
     def close(self) -> None:
         """Hang up."""

@@ -2,6 +2,7 @@
 
 from .api import workload
 from .batches import find_batch
+from .code import import_codec, import_object
 from .data import Call, calls_in, read_data
 from .definition import Workload, as_workload
 from .placement import place

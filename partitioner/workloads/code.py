@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from partitioner.core.errors import PartitionerError, first_line, suggest
+from partitioner.wire import Codec
 
 
 def import_object(reference: str) -> Any:
@@ -40,6 +41,17 @@ def made_by(reference: str, function: Callable[[], Any]) -> Any:
         raise PartitionerError(
             f"Calling {reference} with no arguments failed: {first_line(error)}"
         ) from error
+
+
+def import_codec(reference: str) -> Codec:
+    """The user's own codec, from `file.py:name` of an instance, a class or a function."""
+    if ":" not in reference:
+        raise PartitionerError(f"Name your own codec as file.py:name, not {reference!r}.")
+    found = import_object(reference)
+    codec = found if isinstance(found, Codec) or not callable(found) else made_by(reference, found)
+    if not isinstance(codec, Codec):
+        raise PartitionerError(f"{reference} gives a {type(codec).__name__}, not a pt.Codec.")
+    return codec
 
 
 def _import_module(name: str) -> ModuleType:

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
+OUTPUT = Path(__file__).parents[2] / "benchmark-output"
 WORKLOADS = [
     *("alexnet", "residual-learning", "siamese", "mlp-resnet", "preact-resnet56"),
     *("preact-resnet56-masked", "preact-resnet56-multiply"),

@@ -16,7 +16,7 @@ from partitioner.core.units import format_dtype
 from partitioner.execution.messages import decode, encode
 from partitioner.runtime.client.tail import RemoteTail
 from partitioner.wire.codecs.exactness import exact_tensors
-from partitioner.wire.codecs.table import CODECS
+from partitioner.wire.codecs.table import PRECISIONS
 from partitioner.wire.transport import gather, size_bytes
 from tests.tracing.awkward import with_forward
 
@@ -33,7 +33,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def crossed(tensor, precision="fp32"):
-    return decode(gather(encode(None, {"x": tensor}, CODECS[precision])), None)[1]["x"]
+    return decode(gather(encode(None, {"x": tensor}, {"x": PRECISIONS[precision]})), None)[1]["x"]
 
 
 @both
@@ -72,10 +72,10 @@ def test_a_few_huge_channels_do_not_harm_the_others(tokens):
 def test_a_codec_makes_the_same_of_a_numpy_array(precision, shape):
     x = torch.randn(shape)
     x[0, 0, 0] = math.inf
-    codec = CODECS[precision]
+    codec = PRECISIONS[precision]
     parts = codec.encode(x.numpy())
     assert sum(p.nbytes for p in parts.values()) == sum(p.nbytes for p in codec.encode(x).values())
-    found = codec.decode(parts, x.numpy().dtype).reshape(shape)
+    found = codec.decode(parts, shape).reshape(shape)
     assert_close(torch.from_numpy(found), crossed(x, precision))
 
 
@@ -97,9 +97,9 @@ def test_zeros_stay_zeros(precision):
 )
 def test_the_planned_bytes_are_those_that_are_sent(precision, dtype, shape):
     x = torch.randn(shape).to(dtype)
-    message = encode(None, {"x": x}, CODECS[precision])
+    message = encode(None, {"x": x}, {"x": PRECISIONS[precision]})
     described = Tensor("x", x.nbytes, 0, shape=shape, dtype=format_dtype(dtype))
-    assert size_bytes(message[1:]) == CODECS[precision].sent_bytes(described)
+    assert size_bytes(message[1:]) == PRECISIONS[precision].sent_bytes(described)
     assert size_bytes(message) <= size_bytes(encode(None, {"x": x}))
 
 

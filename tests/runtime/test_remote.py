@@ -29,7 +29,7 @@ from partitioner.runtime.server.session import Session
 from partitioner.verification import paced_link
 from partitioner.verification.paced_link import PacedLink
 from partitioner.wire import link_probe
-from partitioner.wire.codecs.table import CODECS
+from partitioner.wire.codecs.table import PRECISIONS
 from partitioner.wire.connection import NoAnswer
 from partitioner.wire.security import split_address
 from partitioner.wire.transport import size_bytes
@@ -152,12 +152,15 @@ def test_precisions_keep_their_accuracy_at_any_scale(precision, tolerance, scale
     x = scale * torch.randn(100, 100, generator=torch.Generator().manual_seed(0))
     given = {"x": x, "same": x, "ids": torch.arange(5), "mask": torch.tensor([0, -torch.inf])}
     _, found = decode(
-        bytearray().join(encode(None, given, CODECS[precision], exact=["same"])), None
+        bytearray().join(
+            encode(None, given, dict.fromkeys(given.keys() - {"same"}, PRECISIONS[precision]))
+        ),
+        None,
     )
     assert_close(found.pop("x"), given.pop("x"), rtol=0, atol=tolerance * float(x.abs().max()))
     assert_close(found, given, rtol=0, atol=0)
     width = {"fp32": 4, "fp16": 2, "int8": 1}[precision]
-    assert size_bytes(encode(None, {"x": x}, CODECS[precision])) == pytest.approx(
+    assert size_bytes(encode(None, {"x": x}, {"x": PRECISIONS[precision]})) == pytest.approx(
         width * x.numel(), abs=900
     )
 

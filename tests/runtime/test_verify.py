@@ -100,7 +100,7 @@ def testbed(monkeypatch, tmp_path):
         return real_call(line, name, message)
 
     @contextmanager
-    def in_this_process(model, options, machine, link, token):
+    def in_this_process(model, options, codecs, machine, link, token):
         with pt.Server(build(), device="cpu", token=token, save_to=tmp_path) as server:
             yield server.address
 

@@ -148,7 +148,7 @@ class _Run:
             allowed, [(row, scale) for row in objective]
         )
         milp = Milp(self._rules, affordable, reach, objective, scale, limits)
-        for key in excluded:
+        for key in (key for key in excluded if isinstance(key, bytes)):
             milp.exclude(np.frombuffer(key, dtype=np.int8))
         _, bound, finished = self._solve_checked(milp)
         if finished and 0 < self._to_beat < scale / 100:

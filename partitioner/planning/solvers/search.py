@@ -1,13 +1,16 @@
 """Choosing among the solvers, each of which is exact where it is used."""
 
+import heapq
 from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from partitioner.core.calibration import Calibration
 from partitioner.core.cuts import Flags
 from partitioner.core.link import Link
+from partitioner.planning.calibrated import Calibrated
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import Floats, Placement
 from partitioner.planning.solvers.enumeration import CutList, list_cuts
@@ -21,33 +24,52 @@ if TYPE_CHECKING:
 class Search:
     """Finds the best placement under one set of rules, and keeps what serves other links too."""
 
-    def __init__(self, rules: Constraints) -> None:
+    def __init__(self, rules: Constraints, calibration: Calibration | None = None) -> None:
+        self.calibrated = None if calibration is None else Calibrated(rules, calibration)
         self.rules = rules
         self.cost = rules.cost
         self._reductions = Reductions(rules)
         self._judge = lru_cache(maxsize=256)(self._judge_uncached)
 
-    def question(self, link: Link, excluded: Collection[bytes] = ()) -> Question:
+    def question(self, link: Link, excluded: Collection[bytes | int] = ()) -> Question:
         """The question that the options ask at `link`."""
         limits = [(weights, most) for weights, most, _ in self.rules.limits(link)]
         return Question(self.cost.objective(link), limits, excluded)
 
     def best(self, question: Question) -> Solution | None:
-        """The optimum, or None if no placement is allowed."""
+        """The optimum, or None if nothing is allowed. At a tie it is the uncompressed one."""
+        plain = self.best_uncompressed(question)
+        coded = next(self.calibrated.ranked(question), None) if self.calibrated else None
+        if plain is None or coded is None:
+            return plain or coded
+        if plain.value <= coded.value:
+            return plain
+        # An uncompressed cut that the search has not found may still be better, within its gap.
+        gap = max(0.0, 1 - plain.value * (1 - plain.gap) / coded.value) if plain.gap else 0.0
+        return coded._replace(gap=gap, status=plain.status if gap else "optimal")
+
+    def best_uncompressed(self, question: Question) -> Solution | None:
+        """The optimum without the calibration."""
         if not self.cut_list:
             return self._branching.best(question)
-        return next(self.listed(question), None)
+        return next(self._listed_uncompressed(question), None)
 
     def listed(self, question: Question) -> Iterator[Solution]:
-        """Every allowed placement of `cut_list`, best first."""
+        """Every allowed placement of `cut_list`, and every allowed choice, best first."""
+        coded = self.calibrated.ranked(question) if self.calibrated else ()
+        return heapq.merge(self._listed_uncompressed(question), coded, key=lambda own: own.value)
+
+    def _listed_uncompressed(self, question: Question) -> Iterator[Solution]:
         assert self.cut_list
         for placement in self.cut_list.ranked(question.objective, question.limits):
             if solution := self._offer(placement, question):
                 yield solution
 
-    def quantities(self, placement: Placement) -> Floats:
-        """What a placement that this search gave adds up to."""
-        quantities = self._judge(placement.tobytes())
+    def quantities(self, solution: Solution) -> Floats:
+        """What a solution that this search gave adds up to."""
+        if self.calibrated and solution.choice is not None:
+            return self.calibrated.priced[solution.choice].quantities
+        quantities = self._judge(solution.placement.tobytes())
         assert quantities is not None
         return quantities
 
@@ -79,6 +101,6 @@ class Search:
         """Every solver's result passes this one exact check."""
         key = placement.tobytes()
         quantities = None if key in question.excluded else self._judge(key)
-        if quantities is None or any(row @ quantities > most for row, most in question.limits):
+        if quantities is None or not question.allows(quantities):
             return None
         return Solution(placement, max((question.objective @ quantities).tolist()))

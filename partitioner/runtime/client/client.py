@@ -14,25 +14,26 @@ from partitioner.execution import Call, CutChoice, Route, Router, Tensors, prese
 from partitioner.hardware import settle_allocator
 from partitioner.introspection.modes import overrides_train
 from partitioner.introspection.templates import OtherPath
-from partitioner.runtime.client.calls import Exchange, Resumable
+from partitioner.runtime.client.calls import CallRecord, Exchange, Resumable
 from partitioner.runtime.client.head_optimizer import HeadOptimizer
 from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.client.plans import check_plan
 from partitioner.runtime.client.tail import RemoteTail
+from partitioner.runtime.coding import Coder, with_discarded
 from partitioner.runtime.division import Division, Named, backward, divide, gradients
 from partitioner.runtime.logs import move_in
 from partitioner.runtime.optimizer_watch import FetchOnUse
 from partitioner.runtime.protocol import Ran, Run
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import Reader
-from partitioner.wire import Codec, Connection, Forgotten, Message, NoAnswer
+from partitioner.wire import Connection, Forgotten, Message, NoAnswer
 
 log = logging.getLogger("partitioner")
 Batch = tuple[Any, Any, Any]
 
 
 class Client:
-    """After a call, `device_s` and `server_s` are what each side spent computing.
+    """After a call, `last_call` says what it sent and took.
 
     Unless `keep`, the run is only for timing: no tail is saved, and clients may share a model.
     """
@@ -43,13 +44,13 @@ class Client:
         line: Connection,
         at: CutChoice,
         mode: Mode,
-        codec: Codec,
+        coder: Coder,
         *,
         keep: bool = True,
     ) -> None:
         self.model = traced.work.model
-        self.device_s = 0.0
-        self.server_s = 0.0
+        self.last_call: CallRecord | None = None
+        self._coder = coder
         self._traced = traced
         self._line = line
         self._keep = keep
@@ -59,11 +60,11 @@ class Client:
         self._calls: dict[Mode, Resumable] = {}
         self._first = divide(traced, at, mode)
         if keep and isinstance(at, Plan):
-            check_plan(at, self._first[mode], codec)
+            check_plan(at, self._first[mode], coder, traced.weights)
         training = self._first.get("training")
         self._optimizer = HeadOptimizer(traced, training) if training else None
         updates = self._optimizer.updates if self._optimizer else {}
-        self._tail = RemoteTail(traced, line, self._first, codec, updates, keep=keep)
+        self._tail = RemoteTail(traced, line, self._first, coder, updates, keep=keep)
         self.server_machine = self._tail.opened.machine
         self._routers = {
             own: Router([division], traced.roots, functools.partial(self._tail.trace, own, at))
@@ -181,7 +182,7 @@ class Client:
     def _new_call(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Resumable:
         send = functools.partial(self._tail.send, "Run")
         exchange = self._on_its_route(mode, batch, run)
-        call = Resumable(mode, exchange, self._pack, send, self._traced.device)
+        call = Resumable(mode, exchange, self._pack, send, self._coder.known, self._traced.device)
         if self._first[mode].head.overwritten:
             call.remember(batch)
         return call
@@ -191,8 +192,7 @@ class Client:
         try:
             self._calls[call.mode] = call
             call.finish()
-            self.device_s = call.device_s
-            self.server_s = call.server_s
+            self.last_call = call.record
         except BaseException:
             call.remember(batch)
             raise
@@ -276,7 +276,11 @@ class Client:
         assert self._optimizer and division.loss_slot is not None
         updates = self._optimizer.begin_step(lr)
         made = call.run(division.head, self.model, division.placed(call))
-        returned = yield from self._forward(division, call, made, lr=lr, updates=updates)
+        sent = {name: made[slot] for name, slot in division.up.items()}
+        sparse = self._coder.sparse_gradients(division, sent)
+        returned = yield from self._forward(
+            division, call, made, lr=lr, updates=updates, sparse=sparse
+        )
         arrived = division.leaves(returned, division.down)
         kept = []
         if division.loss_is_remote:
@@ -288,12 +292,12 @@ class Client:
             known[division.loss_slot].backward()
             kept = [(made[slot], leaf.grad) for slot, leaf in leaves.items()]
             if division.remote.nodes:
-                request = self._request(division, backward=True)
+                request = self._request(division, backward=True, sparse=sparse)
                 _, returned = yield from self._ask(
                     division, request, gradients(arrived, division.down)
                 )
-        sent_back = [(made[slot], returned.get(name)) for name, slot in division.up.items()]
-        backward([*kept, *sent_back])
+        returned = with_discarded(returned, sent, sparse)
+        backward([*kept, *((tensor, returned.get(name)) for name, tensor in sent.items())])
         self._optimizer.end_step()
         with torch.no_grad():
             # What the step leaves behind belongs to a graph that is spent.

@@ -1,13 +1,18 @@
 """What a plan takes for granted about the device, and whether a client can honour it."""
 
+from collections.abc import Iterable
+
 import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.units import format_bytes
 from partitioner.hardware import choose_device
+from partitioner.runtime.agreement import weights_summary
+from partitioner.runtime.coding import Coder, own_codecs
 from partitioner.runtime.division import Division
-from partitioner.wire import Codec
+from partitioner.runtime.protocol import EVERY_TENSOR, Coding, Weights
+from partitioner.wire import PLAIN, Codec, Precision, codec_named
 
 
 def head_device(plan: Plan, present: torch.device) -> torch.device:
@@ -25,13 +30,63 @@ def head_device(plan: Plan, present: torch.device) -> torch.device:
         ) from None
 
 
-def check_plan(plan: Plan, division: Division, codec: Codec) -> None:
-    """Raise if running the plan would send or hold more than its options allow."""
-    _check_input_sizes(plan, division, codec)
+def coder_for(
+    plan: Plan | None,
+    precision: str | None = None,
+    codec: str | Codec | None = None,
+    gradient_codec: str | Codec | None = None,
+    own: Iterable[Codec] = (),
+) -> Coder:
+    """The plan's codecs, unless others are given. One that the plan names only supplies that."""
+    objects = (c for c in (codec, gradient_codec) if not isinstance(c, str | None))
+    known = own_codecs([*own, *objects])
+    coded = plan.compression.tensors if plan and plan.compression and not precision else ()
+
+    def table(planned: dict[str, str], given: str | Codec | None) -> dict[str, str]:
+        name = given.name if isinstance(given, Codec) else given
+        if name is None or name in planned.values():
+            return planned
+        return {EVERY_TENSOR: name if name in known else codec_named(name).name}
+
+    coding = Coding(
+        precision or (plan.options.precision if plan else PLAIN.name),
+        table({t.tensor: t.value.codec for t in coded}, codec),
+        table({t.tensor: t.gradient.codec for t in coded if t.gradient}, gradient_codec),
+        plan.fits if plan else {},
+    )
+    return Coder(coding, known)
+
+
+def check_plan(plan: Plan, division: Division, coder: Coder, weights: Weights) -> None:
+    """Raise if running the plan would send, hold or change more than its options allow."""
+    if plan.calibrated_on and plan.compression and coder.coding.codecs:
+        _check_calibrated(plan, division, weights)
+    _check_input_sizes(plan, division, coder.precision)
     _check_memory(plan, division)
 
 
-def _check_input_sizes(plan: Plan, division: Division, codec: Codec) -> None:
+def _check_calibrated(plan: Plan, division: Division, weights: Weights) -> None:
+    """Raise unless the plan's change was measured on this model.
+
+    Training goes on from any weights, so only inference is held to the calibration's.
+    """
+    assert plan.calibrated_on and plan.compression
+    graph = division.program.graph
+    sent = {graph.tensors[int(name)].name for name in division.up}
+    for coded in plan.compression.tensors:
+        if coded.tensor not in sent:
+            raise PartitionerError(
+                f"The plan compresses {coded.tensor}, which this model does not send at that cut."
+            )
+    summary = weights_summary(weights)
+    if plan.mode == "inference" and not plan.calibrated_on.has_weights(summary):
+        raise PartitionerError(
+            "The plan was calibrated with other weights, so its change of answers does not hold "
+            "for these. Load the same weights, or calibrate again."
+        )
+
+
+def _check_input_sizes(plan: Plan, division: Division, codec: Precision) -> None:
     sizes = dict(plan.options.input_bytes)
     for name in division.up:
         tensor = division.program.graph.tensors[int(name)]

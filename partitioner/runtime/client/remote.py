@@ -11,6 +11,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
 from partitioner.core.graph import LABELS
+from partitioner.core.link import Link
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode, parse_mode
 from partitioner.execution import CutChoice
@@ -19,11 +20,12 @@ from partitioner.introspection import internals
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.introspection.templates import tensors_in
+from partitioner.runtime.client.calls import CallRecord
 from partitioner.runtime.client.client import Client
-from partitioner.runtime.client.plans import head_device
+from partitioner.runtime.client.plans import coder_for, head_device
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing import Signature
-from partitioner.wire import PLAIN, Connection, codec_named
+from partitioner.wire import Codec, Connection
 from partitioner.workloads import Workload, as_workload, move_modules
 
 
@@ -69,6 +71,11 @@ class RemoteModel(nn.Module):
                 "Train with step(..., labels=...), or call eval() for the model's output."
             )
         return self._client.infer(args, kwargs)
+
+    @property
+    def last_call(self) -> CallRecord | None:
+        """What the latest call or step sent, and what its parts took."""
+        return self._client.last_call
 
     def train(self, mode: bool = True) -> "RemoteModel":
         """Choose between `step` and calls. Each module gets the mode that it was traced in."""
@@ -138,6 +145,8 @@ def connect(
     at: CutChoice,
     mode: str | None = None,
     precision: str | None = None,
+    codec: str | Codec | None = None,
+    gradient_codec: str | Codec | None = None,
     loss: Callable[..., torch.Tensor] | None = None,
     labels: Any = None,
     optimizer: Any = None,
@@ -145,18 +154,19 @@ def connect(
     token: str | None = None,
     tls_ca: PathLike | None = None,
     timeout: str | float = 60.0,
+    emulate: Link | str | None = None,
 ) -> RemoteModel:
     """Join the server at `address`, which must have the same model, example and weights.
 
-    `at` is a plan, a node's name, or two names for the U shape. The mode and the precision
-    default to the plan's; with no plan, to the model's own mode and fp32. The model moves to
-    `device`, which defaults to the kind that the plan was profiled on.
+    `at` is a plan, a node's name, or two names for the U shape. The mode and the codecs default
+    to the plan's; with no plan, to the model's own mode and none. The model moves to `device`,
+    which defaults to the kind that the plan was profiled on. With `emulate`, each message also
+    waits as long as that link would take.
     """
     work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
     if isinstance(at, Plan):
         mode = mode or at.mode
-        precision = precision or at.options.precision
-    codec = codec_named(precision) if precision else PLAIN
+    coder = coder_for(at if isinstance(at, Plan) else None, precision, codec, gradient_codec)
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
     tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
     present = tensors[0].device if tensors else torch.device("cpu")
@@ -167,9 +177,9 @@ def connect(
         here = head_device(at, present)
     if here != present:
         move_modules(work, here)
-    line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout)
+    line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout, emulate=emulate)
     try:
-        client = Client(TracedWorkload(work, here), line, at, chosen, codec)
+        client = Client(TracedWorkload(work, here), line, at, chosen, coder)
         return RemoteModel(client, work, chosen)
     except BaseException:
         line.close()

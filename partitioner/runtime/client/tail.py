@@ -27,6 +27,7 @@ from partitioner.introspection.templates import OtherPath
 from partitioner.runtime import agreement
 from partitioner.runtime.call_descriptions import describe_call
 from partitioner.runtime.client.mirror import Mirror
+from partitioner.runtime.coding import Coder
 from partitioner.runtime.comparison import check_samples, sample_stage, trial
 from partitioner.runtime.division import Division, Named, all_on_the_device
 from partitioner.runtime.heartbeat import Heartbeat
@@ -46,7 +47,7 @@ from partitioner.runtime.protocol import (
 from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing import Detour, device_for
-from partitioner.wire import Codec, Connection, Forgotten, Message, gather, size_bytes
+from partitioner.wire import Connection, Forgotten, Message, gather, size_bytes
 
 
 class RemoteTail:
@@ -57,7 +58,7 @@ class RemoteTail:
         traced: TracedWorkload,
         line: Connection,
         first: dict[Mode, Division],
-        codec: Codec,
+        coder: Coder,
         updates: Updates,
         *,
         keep: bool,
@@ -69,7 +70,7 @@ class RemoteTail:
         self._traced = traced
         self._line = line
         self._first = first
-        self._codec = codec
+        self._coder = coder
         self._updates = updates
         self._keep = keep
         # Each path that was traced later, with the request that has a server trace it too.
@@ -100,7 +101,7 @@ class RemoteTail:
     def pack(self, header: object, tensors: Named, division: Division | None = None) -> Message:
         """A message that the server will take. Only a `division`'s tensors are encoded."""
         if division:
-            message = division.encode(header, tensors, self._codec)
+            message = self._coder.request(division, header, tensors)
         else:
             message = encode(header, tensors)
         if size_bytes(message) > (limit := self.opened.max_message_bytes):
@@ -276,7 +277,7 @@ class RemoteTail:
             traced.weights,
             self._updates,
             traced.state_checksums() if "training" in self._first else {},
-            self._codec.name,
+            self._coder.coding,
             self._keep,
             leads=isinstance(traced.work.optimizer, torch.optim.Optimizer),
             wrappers=list(Names(model).paths[id(unwrap(model))]),

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,6 +19,7 @@ from partitioner.execution import decode, encode
 from partitioner.hardware import choose_device, describe_machine, set_threads, settle_allocator
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.runtime import agreement, optimizer_state
+from partitioner.runtime.coding import own_codecs
 from partitioner.runtime.protocol import (
     Close,
     Closed,
@@ -37,7 +38,7 @@ from partitioner.runtime.server.session import Session
 from partitioner.runtime.server.worker import Worker
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import address_of
-from partitioner.wire import Forgotten, Message, answer_probe
+from partitioner.wire import Codec, Forgotten, Message, answer_probe
 from partitioner.workloads import Workload, as_workload, move_modules
 
 _GRACE_S = 10.0
@@ -47,7 +48,7 @@ class Server:
     """Serves from the moment it is made until `stop`, or the end of a `with` block.
 
     The model moves to `device`, and is never trained itself. Tails that clients trained and did
-    not fetch are written to `save_to`.
+    not fetch are written to `save_to`. Clients may use the built-in codecs, and these `codecs`.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Server:
         loss: Callable[..., torch.Tensor] | None = None,
         labels: Any = None,
         optimizer: Any = None,
+        codecs: Iterable[Codec] = (),
         listen: str = "127.0.0.1:0",
         token: str | None = None,
         tls_cert: PathLike | None = None,
@@ -71,6 +73,7 @@ class Server:
     ) -> None:
         token = wire.find_token(token)
         credentials = wire.server_credentials(listen, token, tls_cert, tls_key)
+        self._codecs = own_codecs(codecs)
         self._max_message_bytes = parse_bytes(max_message)
         if not 1 <= max_clients <= 1000:
             raise PartitionerError(f"Cannot serve {max_clients} clients. Give from 1 to 1000.")
@@ -156,9 +159,8 @@ class Server:
         if request.session not in self._seats:
             self._check_agreement(request)
             self._seats.make_room()
-            self._seats.add(
-                request.session, Session(self._traced, request, self._max_message_bytes)
-            )
+            session = Session(self._traced, request, self._max_message_bytes, self._codecs)
+            self._seats.add(request.session, session)
         state = self._seats.session(request.session).state_to_start_from(request.weights)
         addresses = [address_of(place) for place in state]
         platform = self._weights.platform
@@ -204,7 +206,11 @@ class Server:
         return []
 
     def _run(self, message: memoryview) -> Message:
-        request, tensors = decode(message, Run, self._traced.device)
+        def agreed(request: Run) -> Mapping[str, Codec]:
+            return self._seats.session(request.session).coder.known
+
+        device = self._traced.device
+        request, tensors = decode(message, Run, device, agreed, self._max_message_bytes)
         return self._seats.session(request.session).run(request, tensors)
 
     def _fetch(self, message: memoryview) -> Message:

@@ -3,6 +3,7 @@
 import copy
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from partitioner.introspection.templates import OtherPath, Scope
 from partitioner.runtime import optimizer_state
 from partitioner.runtime.agreement import check_graph, named_state, named_tensors
 from partitioner.runtime.call_descriptions import trace_call
+from partitioner.runtime.coding import Coder, without_discarded
 from partitioner.runtime.comparison import sample_stage
 from partitioner.runtime.division import (
     Division,
@@ -58,7 +60,7 @@ from partitioner.runtime.server.copies import copy_of
 from partitioner.runtime.server.residence import Residence
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.wire import Message, codec_named
+from partitioner.wire import Codec, Message
 
 _FETCH_BYTES = 64_000_000
 
@@ -66,11 +68,17 @@ _FETCH_BYTES = 64_000_000
 class Session:
     """A training client gets weights of its own. Others share the server's, but not its buffers."""
 
-    def __init__(self, traced: TracedWorkload, request: Open, max_message_bytes: int) -> None:
+    def __init__(
+        self,
+        traced: TracedWorkload,
+        request: Open,
+        max_message_bytes: int,
+        codecs: Mapping[str, Codec],
+    ) -> None:
         work = traced.work
         self._traced = traced
         self._now_s = clock_for(traced.device).now_s
-        self._codec = codec_named(request.codec)
+        self.coder = Coder(request.coding, codecs)
         self._keep = request.keep
         self._key_prefix = "".join(f"{wrapper}." for wrapper in request.wrappers)
         if without_wrappers(f"{self._key_prefix}key") != "key":
@@ -248,12 +256,12 @@ class Session:
             loss = outputs[division.loss_slot]
             self._step([(loss, torch.ones_like(loss))])
             header.stepped = True
-            reply |= gradients(inputs, division.up)
+            reply |= _gradients(division, inputs, request)
         elif request.mode == "training":
             self._forward = division, inputs, outputs
         header.state = self._residence.report(division)
         header.compute_s = self._now_s() - start_s
-        return division.encode(header, reply, self._codec)
+        return self.coder.reply(division, header, reply)
 
     def _take_back(self) -> Ran:
         """Undo the latest run, if it was tentative."""
@@ -279,7 +287,7 @@ class Session:
         start_s = self._now_s()
         self._step(pairs)
         header = Ran(self._now_s() - start_s, stepped=True, state=self._residence.report())
-        return division.encode(header, gradients(inputs, division.up), self._codec)
+        return self.coder.reply(division, header, _gradients(division, inputs, request))
 
     def _step(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         self._undo = None
@@ -345,6 +353,11 @@ class Session:
         return {
             t for division in self._trained for t in division.state(self._model, division.remote)
         }
+
+
+def _gradients(division: Division, inputs: Tensors, request: Run) -> Named:
+    arrived = {name: inputs[slot] for name, slot in division.up.items()}
+    return without_discarded(gradients(inputs, division.up), arrived, request.sparse)
 
 
 def _same_sparse(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -2,66 +2,70 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from partitioner.core.graph import Tensor
+from partitioner.core.errors import PartitionerError
+from partitioner.core.fits import Fit
 
-# A numpy array or a torch tensor. Codecs work on either, through `array_api_compat`, so a tensor is
-# encoded on its own device, and with torch's conversions: numpy's to float16 is 25 times slower.
+# A numpy array or, for a `Precision`, a torch tensor too.
 Array = Any
 Parts = dict[str, Array]
 
-_FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
-# About what a tensor's parts add to the header of a message.
-_HEADER_BYTES = 400
-
 
 class Codec(ABC):
-    """A way to send a floating-point tensor as some smaller arrays, its parts."""
+    """A way to send a floating-point tensor as some smaller arrays, its parts.
+
+    A subclass needs a `name`, by which the two sides agree on it, and the two methods. The
+    gradient passes straight through a codec, as if it had changed nothing.
+    """
 
     name: str
     changes_values = True
+    # Whether exactly the values that were zero are zero afterwards.
+    keeps_zeros = False
+    # Whether it may be given a gradient as one row, without the values that a ReLU would discard.
+    takes_sparse_gradients = False
 
-    @abstractmethod
-    def encoded_bytes(self, count: int, shape: Sequence[int] | None) -> int | None:
-        """The size of the parts for `count` values, or None if those cross as they are.
-
-        A table's tensors have no shape.
-        """
+    @property
+    def key(self) -> str:
+        """What a message calls it."""
+        return self.name
 
     @abstractmethod
     def encode(self, values: Array) -> Parts | None:
-        """The parts, or None if these particular values have to cross as they are."""
+        """Named numpy arrays, or None if these values are to cross as they are.
+
+        `values` is a numpy array of float32 or float64. It is the model's own, so it is read-only.
+        """
 
     @abstractmethod
-    def decode(self, parts: Mapping[str, Array], dtype: Any) -> Array:
-        """The values, in any shape. The parts come from a message, so they may be damaged."""
-
-    def sent_bytes(self, tensor: Tensor) -> int:
-        """What a tensor or its gradient takes on the link. It is encoded only if that is less.
-
-        A table's tensors have no dtype, and count as float32.
-        """
-        value_bytes = _FLOAT_BYTES.get(tensor.dtype or "float32")
-        if value_bytes is None:
-            return tensor.size_bytes
-        encoded_bytes = self.encoded_bytes(tensor.size_bytes // value_bytes, tensor.shape)
-        if encoded_bytes is None or encoded_bytes + _HEADER_BYTES >= tensor.size_bytes:
-            return tensor.size_bytes
-        return encoded_bytes
+    def decode(self, parts: Mapping[str, Array], shape: Sequence[int]) -> Array:
+        """The values, as many as `shape` holds. The parts crossed a link, and may be damaged."""
 
 
-class Plain(Codec):
-    """Sends every tensor as it is, whatever its dtype."""
+class BuiltIn(Codec):
+    """One of a family of codecs, such as `jpeg:95` of `jpeg`. Every server has all of these."""
 
-    name = "fp32"
-    changes_values = False
+    family: ClassVar[str]
+    # The levels that a calibration tries, each with its error beside the others', finest first.
+    # A family with no levels has none.
+    levels: ClassVar[Mapping[float, float]] = {}
+    # The keys of what the codec takes from a calibration.
+    fit_keys: ClassVar[tuple[str, ...]] = ()
 
-    def encoded_bytes(self, count: int, shape: Sequence[int] | None) -> None:
-        return None
+    def __init__(self, level: float | None = None, fit: Fit | None = None) -> None:
+        if (level is None) == bool(self.levels):
+            example = f":{list(self.levels)[len(self.levels) // 2]:g}" if self.levels else ""
+            raise PartitionerError(f"Write the codec {self.family} like {self.family}{example}.")
+        if level is not None and not min(self.levels) <= level <= max(self.levels):
+            raise PartitionerError(
+                f"The level of {self.family} is from {min(self.levels):g} to "
+                f"{max(self.levels):g}, and {level:g} is not."
+            )
+        self.level = level or 0.0
+        self.name = self.family if level is None else f"{self.family}:{level:g}"
+        self.fit = {key: array for key, array in (fit or {}).items() if key in self.fit_keys}
 
-    def encode(self, values: Array) -> None:
-        return None
 
-    def decode(self, parts: Mapping[str, Array], dtype: Any) -> Array:
-        raise ValueError("fp32 has no parts")
+# Steps from 0.001 to 16, each about a fifth larger than the one before.
+STEPS = {step: step for step in (float(f"{2 ** (k / 4):.2g}") for k in range(-40, 17))}

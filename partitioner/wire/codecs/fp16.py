@@ -14,7 +14,7 @@ _ROOM = 2.0**15
 class Fp16(RowCodec):
     """Each row has a float32 scale. It is a power of two, which adds no rounding of its own."""
 
-    name = "fp16"
+    family = "fp16"
 
     def encoded_bytes(self, count: int, shape: Sequence[int] | None) -> int:
         return 2 * count + 4 * row_count(count, shape)

@@ -28,7 +28,7 @@ _LENGTHS_WITH_OUTLIERS = range(128, 2**15)
 class Int8(RowCodec):
     """Each row's range is divided evenly. It has a float32 scale, and a byte that stands for 0."""
 
-    name = "int8"
+    family = "int8"
 
     def encoded_bytes(self, count: int, shape: Sequence[int] | None) -> int:
         rows = row_count(count, shape)

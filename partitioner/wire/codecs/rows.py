@@ -10,11 +10,11 @@ made of. A row that holds one crosses as it is.
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from array_api_compat import array_namespace
 
-from partitioner.wire.codecs.codec import Array, Codec, Parts
+from partitioner.wire.codecs.codec import Array, Parts
+from partitioner.wire.codecs.precision import Precision
 
 # Keeps a scale a normal float32, also for a row of zeros.
 SMALLEST_SCALE = 2.0**-126
@@ -48,7 +48,12 @@ def check_indices(indices: Array, length: int) -> None:
         raise ValueError("a row or a channel is out of range")
 
 
-class RowCodec(Codec):
+def is_mask(low: Array, high: Array) -> Array:
+    """Whether values from `low` to `high` hold the huge negative number that a mask is made of."""
+    return (low < _MASKED_BELOW) & (low / _MASKED_RATIO < -abs(high))
+
+
+class RowCodec(Precision):
     """Sets extreme rows apart, and leaves the others to a subclass, in float32."""
 
     @abstractmethod
@@ -67,8 +72,7 @@ class RowCodec(Codec):
         limit = min(float(xp.finfo(values.dtype).max), float(xp.finfo(xp.float32).max)) / 4
         # Any comparison with NaN is false.
         is_finite = (low > -limit) & (high < limit)
-        is_masked = (low < _MASKED_BELOW) & (low / _MASKED_RATIO < -abs(high))
-        is_extreme = is_masked | ~is_finite
+        is_extreme = is_mask(low, high) | ~is_finite
         parts = {}
         if count := int(is_extreme.sum()):
             if 2 * count >= len(rows):
@@ -79,10 +83,10 @@ class RowCodec(Codec):
         rows = xp.astype(rows, xp.float32, copy=False)
         return parts | self.encode_rows(rows, low, high, values.shape)
 
-    def decode(self, parts: Mapping[str, Array], dtype: Any) -> Array:
+    def decode(self, parts: Mapping[str, Array], shape: Sequence[int]) -> Array:
         rows = self.decode_rows(parts)
-        rows = array_namespace(rows).astype(rows, dtype, copy=False)
         if "exact" in parts:
+            rows = array_namespace(rows).astype(rows, parts["exact"].dtype, copy=False)
             check_indices(parts["exact_at"], len(rows))
             rows[parts["exact_at"]] = parts["exact"]
         return rows

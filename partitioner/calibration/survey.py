@@ -1,0 +1,226 @@
+"""Measuring the codecs at one cut."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from partitioner.calibration import fitting, ladders
+from partitioner.calibration.gauges import Gauge
+from partitioner.calibration.intervals import Floats
+from partitioner.calibration.rig import Meter, Rig
+from partitioner.core.calibration import Change, Choice, CodedTensor
+from partitioner.core.fits import Fit
+from partitioner.core.graph import Tensor
+from partitioner.core.profile import Mode
+from partitioner.execution import SMALLEST_ENCODED_BYTES
+from partitioner.runtime import Coder, Coding, TracedWorkload
+from partitioner.wire import FAMILIES, FLOAT_BYTES, Codec, family_of, is_image
+from partitioner.workloads import Call
+
+LOSSLESS = "lossless"
+# Where the search starts, for each family that has levels.
+STARTS = {
+    "jpeg": 97.0,
+    "webp": 98.0,
+    "step": 0.25,
+    "signs": 0.25,
+    "transform": 0.088,
+    "unbiased": 1.0,
+}
+_FOR_IMAGES = ("uint8", "jpeg", "webp")
+# The baseline that readers know is measured even where it cannot win.
+_BASELINE = "jpeg"
+# A rough trial takes about this many samples, and a fit takes as many others.
+_ROUGH_SAMPLES = 32
+_FEWEST_ROUGH_CALLS = 4
+# A bound is about half as much again as its change, so rough trials aim at this share of a budget.
+_ROUGH_AIM = 0.65
+# In training, the gradient's codec gets this share of that.
+_GRADIENT_SHARE = 1 / 3
+# A codec is measured if it sends at most this many times what the cut's best one does.
+_WORTH_MEASURING = 1.6
+# A transform takes longer than a step, so it has to send less than this share of that.
+_WORTH_TRANSFORMING = 0.9
+# For those who would trade more, one level is measured at about this many times the budget.
+_COARSE = 5.0
+
+
+class Data(NamedTuple):
+    """The calls, with what the `gauge` keeps of each one's unsplit output."""
+
+    calls: list[Call]
+    references: list[Any]
+    gauge: Gauge
+    # Whether each call's result is the same whatever ran before it.
+    is_repeatable: bool
+
+
+class Pair(NamedTuple):
+    """The codecs of tensors and of their gradients. A family's name leaves the level open."""
+
+    value: str
+    gradient: str = LOSSLESS
+
+
+class Survey:
+    """`fits` gathers what the codecs learn. `say` hears what is being done."""
+
+    def __init__(
+        self,
+        traced: TracedWorkload,
+        mode: Mode,
+        cut: str,
+        data: Data,
+        own: Mapping[str, Codec],
+        fits: Mapping[str, Fit],
+        say: Callable[[str], None],
+    ) -> None:
+        self.fits = dict(fits)
+        self._device = traced.device
+        self._cut = cut
+        self._data = data
+        self._own = own
+        self._say = say
+        self._rig = Rig(traced, mode, cut, keeps_heads=data.is_repeatable)
+        division = self._rig.first
+        crossing = {name: division.program.graph.tensors[int(name)] for name in division.up}
+        self._tensors = [
+            tensor
+            for tensor in crossing.values()
+            if tensor.dtype in FLOAT_BYTES
+            and tensor.size_bytes >= SMALLEST_ENCODED_BYTES
+            and not tensor.is_label
+        ]
+        self._exact = {crossing[name].name for name in division.exact if name in crossing}
+        self._has_gradients = mode == "training" and any(t.needs_gradient for t in self._tensors)
+        samples = max(call.samples for call in data.calls)
+        self._rough_count = max(_FEWEST_ROUGH_CALLS, _ROUGH_SAMPLES // samples)
+        self._rough: dict[Pair, tuple[float, Choice]] = {}
+
+    def choices(self, wanted: Sequence[Pair], budget: float, to_beat_bytes: float) -> list[Choice]:
+        """Measure those of the `wanted` that suit this cut, and that could win.
+
+        There are none if no codec seems to send less than `to_beat_bytes` within the `budget`.
+        """
+        pairs = [self._with_gradient_level(p, budget) for p in wanted if self._prepare(p.value)]
+        fixed = [pair for pair in pairs if pair.value not in STARTS]
+        starts = {pair: self._start(pair, budget) for pair in pairs if pair.value in STARTS}
+        sizes = {p: self._try_roughly(_at(p, level))[1].size_bytes for p, level in starts.items()}
+        least_bytes = min(sizes.values(), default=0.0)
+        if least_bytes >= to_beat_bytes:
+            return [self._measure(pair) for pair in fixed if pair.value in self._own]
+        step_bytes = min((sizes[p] for p in sizes if p.value == "step"), default=float("inf"))
+        found = [self._measure(pair) for pair in fixed]
+        for pair, start in starts.items():
+            is_worth = sizes[pair] <= _WORTH_MEASURING * least_bytes or pair.value == _BASELINE
+            if pair.value == "transform" and sizes[pair] > _WORTH_TRANSFORMING * step_bytes:
+                is_worth = False
+            if is_worth:
+                is_best = sizes[pair] * _WORTH_TRANSFORMING <= least_bytes
+                found += self._ladder(
+                    pair, start, budget, coarse=is_best or pair.value == _BASELINE
+                )
+        return [choice for choice in found if choice.tensors]
+
+    def _ladder(self, pair: Pair, start: float, budget: float, *, coarse: bool) -> Iterator[Choice]:
+        levels = FAMILIES[pair.value].levels
+        measured = ladders.climb(levels, start, budget, lambda own: self._measure(_at(pair, own)))
+        last = max(measured, key=levels.__getitem__)
+        level = ladders.level_for(levels, last, _COARSE * budget / measured[last].change.bound)
+        if coarse and levels[level] > levels[last]:
+            measured[level] = self._measure(_at(pair, level))
+        yield from ladders.guarded(levels, measured).values()
+
+    def _start(self, pair: Pair, budget: float) -> float:
+        return ladders.rough_level(
+            FAMILIES[pair.value].levels,
+            STARTS[pair.value],
+            _ROUGH_AIM * budget,
+            lambda level: self._try_roughly(_at(pair, level))[0],
+        )
+
+    def _with_gradient_level(self, pair: Pair, budget: float) -> Pair:
+        family = pair.gradient
+        if family not in STARTS or not self._has_gradients:
+            return pair if self._has_gradients else Pair(pair.value)
+        # With lossless values, a gradient leaves out what a ReLU discards, as it does with `signs`.
+        level = ladders.rough_level(
+            FAMILIES[family].levels,
+            STARTS[family],
+            _GRADIENT_SHARE * _ROUGH_AIM * budget,
+            lambda level: self._try_roughly(Pair(LOSSLESS, f"{family}:{level:g}"))[0],
+        )
+        return Pair(pair.value, f"{family}:{level:g}")
+
+    def _prepare(self, codec: str) -> bool:
+        """Fit the codec if it needs that. Returns whether it suits any tensor here."""
+        family = family_of(codec)
+        calls = self._data.calls
+        if family in _FOR_IMAGES:
+            for tensor in self._suited(codec):
+                if "range" not in (fit := self.fits.get(tensor.name, {})):
+                    self.fits[tensor.name] = fit | fitting.image_range(self._rig, calls, tensor)
+        elif family == "transform" and self._data.is_repeatable:
+            self._say("fitting a transform")
+            tensors = [t for t in self._tensors if t.name not in self._exact]
+            tensors = [t for t in tensors if "matrix" not in self.fits.get(t.name, {})]
+            last = calls[-self._rough_count :]
+            for name, fit in fitting.transforms(self._rig, self._data.gauge, last, tensors).items():
+                self.fits[name] = self.fits.get(name, {}) | fit
+        return bool(self._suited(codec))
+
+    def _suited(self, codec: str) -> list[Tensor]:
+        family = family_of(codec)
+        if family == LOSSLESS or codec in self._own:
+            return self._tensors
+        if family in _FOR_IMAGES:
+            return [t for t in self._tensors if t.producer is None and is_image(t.shape or ())]
+        rounded = [t for t in self._tensors if t.name not in self._exact]
+        if family == "transform":
+            return [t for t in rounded if "matrix" in self.fits.get(t.name, {})]
+        return [t for t in rounded if t.needs_gradient] if family == "signs" else rounded
+
+    def _try_roughly(self, pair: Pair) -> tuple[float, Choice]:
+        if pair not in self._rough:
+            observed, tensors = self._run(pair, self._rough_count)
+            change = self._data.gauge.rough_change(observed)
+            self._rough[pair] = change, Choice(self._cut, tensors, Change(change, 0, 0, change))
+        return self._rough[pair]
+
+    def _measure(self, pair: Pair) -> Choice:
+        if pair == (LOSSLESS, LOSSLESS):
+            # Nothing changes, and the bytes hardly differ from one call to the next.
+            return Choice(self._cut, self._try_roughly(pair)[1].tensors, Change(0.0, 0.0, 0.0, 0.0))
+        observed, tensors = self._run(pair, len(self._data.calls))
+        return Choice(self._cut, tensors, self._data.gauge.change(observed))
+
+    def _run(self, pair: Pair, count: int) -> tuple[list[Floats], tuple[CodedTensor, ...]]:
+        """Run the first `count` calls. A tensor that the codec does not suit goes losslessly."""
+        values = {t.name: LOSSLESS for t in self._tensors}
+        values |= {t.name: pair.value for t in self._suited(pair.value)}
+        gradients = {
+            t.name: LOSSLESS
+            if t.name in self._exact and pair.gradient not in self._own
+            else pair.gradient
+            for t in self._tensors
+            if self._has_gradients and t.needs_gradient
+        }
+        coder = Coder(Coding(codecs=values, gradient_codecs=gradients, fits=self.fits), self._own)
+        meter = Meter(coder, self._device)
+        calls, references, gauge, _ = self._data
+        observed: list[Floats] = []
+        with self._rig.afresh():
+            for call, reference in zip(calls[:count], references, strict=False):
+                self._say(f"{pair.value}, call {len(observed) + 1} of {min(count, len(calls))}")
+                observed.append(gauge.compare(reference, self._rig.output(call, meter), call))
+        tensors = []
+        for tensor in self._tensors:
+            sending = functools.partial(meter.sending, tensor)
+            if value := sending(values[tensor.name], is_gradient=False):
+                gradient = sending(gradients.get(tensor.name, ""), is_gradient=True)
+                tensors.append(CodedTensor(tensor.name, value, gradient))
+        return observed, tuple(tensors)
+
+
+def _at(pair: Pair, level: float) -> Pair:
+    return Pair(f"{pair.value}:{level:g}", pair.gradient)
