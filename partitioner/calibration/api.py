@@ -8,6 +8,7 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,8 +86,8 @@ def calibrate(
 ) -> Calibration:
     """Measure the bytes and the change of each codec, at the cuts that could win.
 
-    Levels are sought that come near `max_change`. With `save_to`, the file is written after each
-    cut, and a run that was interrupted goes on from there. The model is left as it was.
+    Levels are sought that come near `max_change`. With `save_to`, what is measured is kept after
+    each cut, and a run that was interrupted goes on from there. The model is left as it was.
     """
     chosen = parse_mode(mode)
     budget = parse_share(max_change)
@@ -96,6 +97,7 @@ def calibrate(
         raise PartitionerError("In training the change is that of the gradient. Give no metric.")
     if save_to is not None:
         check_replaceable(save_to, Calibration)
+        check_replaceable(_draft_of(Path(save_to)), Calibration)
     work = as_workload(model)
     if not work.args and not work.kwargs:
         raise PartitionerError("Calibrate a pt.Workload with an example: pt.Workload(model, x).")
@@ -143,8 +145,13 @@ def calibrate(
             survey = Survey(traced, chosen, cut, data, own, result.fits, said)
             choices = survey.choices(pairs, budget, math.inf if names else _to_beat(result, budget))
             result = _with(result, choices, survey.fits)
+            if not result.pending and not result.choices:
+                raise PartitionerError(
+                    "No codec suits what crosses at these cuts. Only floating-point tensors of 512 "
+                    "bytes or more are compressed, and uint8, jpeg and webp take only image inputs."
+                )
             if save_to is not None:
-                result.save(save_to)
+                _save(result, Path(save_to))
     return result
 
 
@@ -195,11 +202,14 @@ class _Reader:
         answers = 0
         size_bytes = 0
         draws = False
+        needs_labels = self._traced.work.labels is not None
         with self._rig.afresh():
             state = RandomState()
             for call in source:
                 # A loader may fill the same tensors again, and may draw random numbers itself.
                 calls.append(call := detached_copy(call))
+                if self._mode == "training" and call.labels is None and needs_labels:
+                    raise PartitionerError("The data has no labels. Give (inputs, labels) pairs.")
                 state.restore()
                 self._say(f"sample {samples + 1}")
                 start_s = now_s()
@@ -244,13 +254,24 @@ def _digest(calls: list[Call], options: object) -> str:
 
 
 def _resumed(fresh: Calibration, path: PathLike | None) -> Calibration:
-    """The interrupted run of the same calibration on this machine that `path` holds, or `fresh`."""
-    if path is None or kind_of(path) != Calibration.FORMAT:
+    """The interrupted run of the same calibration on this machine for `path`, or else `fresh`."""
+    if path is None or kind_of(draft := _draft_of(Path(path))) != Calibration.FORMAT:
         return fresh
-    saved = read_document(path, Calibration)
-    if saved.pending and (saved.digest, saved.machine) == (fresh.digest, fresh.machine):
-        return saved
-    return fresh
+    saved = read_document(draft, Calibration)
+    return saved if (saved.digest, saved.machine) == (fresh.digest, fresh.machine) else fresh
+
+
+def _save(result: Calibration, path: Path) -> None:
+    """An earlier calibration at `path` stays until this one is whole."""
+    if result.pending:
+        result.save(_draft_of(path))
+    else:
+        result.save(path)
+        _draft_of(path).unlink(missing_ok=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.unfinished")
 
 
 def _to_beat(result: Calibration, budget: float) -> float:

@@ -21,7 +21,7 @@ from partitioner.workloads import Call
 
 # A transform's time grows with its vectors' length, so squares are no larger than gives this.
 _MOST_IN_A_SQUARE = 256
-_SIDES = (8, 4, 2)
+_SIDES = (8, 4, 2, 1)
 # With fewer vectors than this for each of their components, a transform would only fit those.
 _VECTORS_FOR_A_COMPONENT = 7
 _MOST_VECTORS = 50_000
@@ -58,16 +58,16 @@ def transforms(
 
 def _side(shape: tuple[int, ...], call_count: int) -> int | None:
     """The side of the squares that the tensor's vectors come from, or None if it has too few."""
-    if not 2 <= len(shape) <= 4:
-        return None
-    side = 1
-    length = shape[-1]
+    lengths = {1: shape[-1]} if len(shape) in (2, 3) else {}
     if len(shape) == 4:
-        fitting = (s for s in _SIDES if not (shape[2] % s or shape[3] % s))
-        side = next((s for s in fitting if shape[1] * s**2 <= _MOST_IN_A_SQUARE), 1)
-        length = shape[1] * side**2
-    count = call_count * math.prod(shape) // length
-    return side if length <= min(MOST_COMPONENTS, count // _VECTORS_FOR_A_COMPONENT) else None
+        fitting = (side for side in _SIDES if not (shape[2] % side or shape[3] % side))
+        lengths = {side: shape[1] * side**2 for side in fitting}
+    for side, length in lengths.items():
+        count = call_count * math.prod(shape) // length
+        most = _MOST_IN_A_SQUARE if side > 1 else MOST_COMPONENTS
+        if length <= min(most, count // _VECTORS_FOR_A_COMPONENT):
+            return side
+    return None
 
 
 def _with_gradients(

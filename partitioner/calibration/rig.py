@@ -152,11 +152,12 @@ class Rig:
 
         return self._on_its_route(call, finish)
 
-    def sent(self, call: Call) -> dict[str, torch.Tensor]:
+    def sent(self, call: Call, meter: Meter | None = None) -> dict[str, torch.Tensor]:
         """What the head sends, by the tensors' names. The tail does not run."""
 
         def named(division: Division, _: execution.Call, made: Tensors) -> Any:
-            return by_name(division, {name: made[slot] for name, slot in division.up.items()})
+            sent = {name: made[slot] for name, slot in division.up.items()}
+            return by_name(division, meter.values(division, sent) if meter else sent)
 
         with torch.no_grad():
             found: dict[str, torch.Tensor] = self._on_its_route(call, named, is_whole=False)

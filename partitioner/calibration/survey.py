@@ -1,6 +1,7 @@
 """Measuring the codecs at one cut."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ _ROUGH_SAMPLES = 32
 _FEWEST_ROUGH_CALLS = 4
 # A bound is about half as much again as its change, so rough trials aim at this share of a budget.
 _ROUGH_AIM = 0.65
+# A rough change of up to this many times the budget may yet keep within it.
+_NEAR_ENOUGH = 1.5
 # In training, the gradient's codec gets this share of that.
 _GRADIENT_SHARE = 1 / 3
 # A codec is measured if it sends at most this many times what the cut's best one does.
@@ -95,7 +98,7 @@ class Survey:
         self._has_gradients = mode == "training" and any(t.needs_gradient for t in self._tensors)
         samples = max(call.samples for call in data.calls)
         self._rough_count = max(_FEWEST_ROUGH_CALLS, _ROUGH_SAMPLES // samples)
-        self._rough: dict[Pair, tuple[float, Choice]] = {}
+        self._rough: dict[Pair, Choice] = {}
 
     def choices(self, wanted: Sequence[Pair], budget: float, to_beat_bytes: float) -> list[Choice]:
         """Measure those of the `wanted` that suit this cut, and that could win.
@@ -105,12 +108,15 @@ class Survey:
         pairs = [self._with_gradient_level(p, budget) for p in wanted if self._prepare(p.value)]
         fixed = [pair for pair in pairs if pair.value not in STARTS]
         starts = {pair: self._start(pair, budget) for pair in pairs if pair.value in STARTS}
-        sizes = {p: self._try_roughly(_at(p, level))[1].size_bytes for p, level in starts.items()}
-        least_bytes = min(sizes.values(), default=0.0)
-        if least_bytes >= to_beat_bytes:
+        tried = {pair: self._try_roughly(_at(pair, level)) for pair, level in starts.items()}
+        sizes = {pair: choice.size_bytes for pair, choice in tried.items()}
+        # A codec that cannot keep within the budget at all is no reason to pass over another.
+        keeping = {p: sizes[p] for p in tried if tried[p].change.measured <= _NEAR_ENOUGH * budget}
+        least_bytes = min(keeping.values(), default=math.inf)
+        if to_beat_bytes <= least_bytes and to_beat_bytes < math.inf:
             return [self._measure(pair) for pair in fixed if pair.value in self._own]
-        step_bytes = min((sizes[p] for p in sizes if p.value == "step"), default=float("inf"))
-        found = [self._measure(pair) for pair in fixed]
+        step_bytes = min((keeping[p] for p in keeping if p.value == "step"), default=math.inf)
+        found: list[Choice] = []
         for pair, start in starts.items():
             is_worth = sizes[pair] <= _WORTH_MEASURING * least_bytes or pair.value == _BASELINE
             if pair.value == "transform" and sizes[pair] > _WORTH_TRANSFORMING * step_bytes:
@@ -120,6 +126,7 @@ class Survey:
                 found += self._ladder(
                     pair, start, budget, coarse=is_best or pair.value == _BASELINE
                 )
+        found += map(self._measure, fixed)
         return [choice for choice in found if choice.tensors]
 
     def _ladder(self, pair: Pair, start: float, budget: float, *, coarse: bool) -> Iterator[Choice]:
@@ -136,7 +143,7 @@ class Survey:
             FAMILIES[pair.value].levels,
             STARTS[pair.value],
             _ROUGH_AIM * budget,
-            lambda level: self._try_roughly(_at(pair, level))[0],
+            lambda level: self._try_roughly(_at(pair, level)).change.measured,
         )
 
     def _with_gradient_level(self, pair: Pair, budget: float) -> Pair:
@@ -148,7 +155,7 @@ class Survey:
             FAMILIES[family].levels,
             STARTS[family],
             _GRADIENT_SHARE * _ROUGH_AIM * budget,
-            lambda level: self._try_roughly(Pair(LOSSLESS, f"{family}:{level:g}"))[0],
+            lambda level: self._try_roughly(Pair(LOSSLESS, f"{family}:{level:g}")).change.measured,
         )
         return Pair(pair.value, f"{family}:{level:g}")
 
@@ -180,18 +187,17 @@ class Survey:
             return [t for t in rounded if "matrix" in self.fits.get(t.name, {})]
         return [t for t in rounded if t.needs_gradient] if family == "signs" else rounded
 
-    def _try_roughly(self, pair: Pair) -> tuple[float, Choice]:
+    def _try_roughly(self, pair: Pair) -> Choice:
         if pair not in self._rough:
             observed, tensors = self._run(pair, self._rough_count)
             change = self._data.gauge.rough_change(observed)
-            self._rough[pair] = change, Choice(self._cut, tensors, Change(change, 0, 0, change))
+            self._rough[pair] = Choice(self._cut, tensors, Change(change, 0, 0, change))
         return self._rough[pair]
 
     def _measure(self, pair: Pair) -> Choice:
-        if pair == (LOSSLESS, LOSSLESS):
-            # Nothing changes, and the bytes hardly differ from one call to the next.
-            return Choice(self._cut, self._try_roughly(pair)[1].tensors, Change(0.0, 0.0, 0.0, 0.0))
         observed, tensors = self._run(pair, len(self._data.calls))
+        if pair == (LOSSLESS, LOSSLESS):
+            return Choice(self._cut, tensors, Change(0.0, 0.0, 0.0, 0.0))
         return Choice(self._cut, tensors, self._data.gauge.change(observed))
 
     def _run(self, pair: Pair, count: int) -> tuple[list[Floats], tuple[CodedTensor, ...]]:
@@ -210,9 +216,13 @@ class Survey:
         calls, references, gauge, _ = self._data
         observed: list[Floats] = []
         with self._rig.afresh():
-            for call, reference in zip(calls[:count], references, strict=False):
-                self._say(f"{pair.value}, call {len(observed) + 1} of {min(count, len(calls))}")
-                observed.append(gauge.compare(reference, self._rig.output(call, meter), call))
+            for number, call in enumerate(calls[:count]):
+                self._say(f"{pair.value}, call {number + 1} of {min(count, len(calls))}")
+                if pair.value == LOSSLESS and self._data.is_repeatable:
+                    self._rig.sent(call, meter)  # The tail would give what it gave unsplit.
+                else:
+                    output = self._rig.output(call, meter)
+                    observed.append(gauge.compare(references[number], output, call))
         tensors = []
         for tensor in self._tensors:
             sending = functools.partial(meter.sending, tensor)

@@ -47,6 +47,12 @@ def call(model, work, photo):
     return getattr(output, "logits", output)
 
 
+def cpu_seconds(action):
+    start_s = time.process_time()
+    action()
+    return time.process_time() - start_s
+
+
 def calibrated(name, work, seen, **options):
     """The calibration, and how many plain passes over its data it took."""
     path = OUTPUT / f"{name}.json"
@@ -54,11 +60,13 @@ def calibrated(name, work, seen, **options):
     if not cost.exists():
 
         def pass_s():
-            return 10 * seconds(lambda: [call(work.model, work, x) for x in seen[::10]])
+            return 10 * cpu_seconds(lambda: [call(work.model, work, x) for x in seen[::10]])
 
         passes_s = [pass_s() for _ in range(3)][1:]
         path.unlink(missing_ok=True)
-        spent_s = seconds(lambda: pt.calibrate(work, seen, save_to=path, device="cpu", **options))
+        spent_s = cpu_seconds(
+            lambda: pt.calibrate(work, seen, save_to=path, device="cpu", **options)
+        )
         passes_s += [pass_s() for _ in range(2)]
         cost.write_text(json.dumps(spent_s / statistics.median(passes_s)))
     return pt.load(path), json.loads(cost.read_text())

@@ -332,7 +332,7 @@ class RemoteTail:
                 self.pack(request, {n: made[s] for n, s in division.up.items()}, division)
             )
             # The client's own tail gets what the server's does, encoded in the same way.
-            arrived = decode(message, Sample, self._traced.device)[1]
+            arrived = decode(message, Sample, self._traced.device, lambda _: self._coder.known)[1]
             own, drew = sample_stage(
                 division, model, roots, division.leaves(arrived, division.up), shapes
             )

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import grpc
 import torch
@@ -20,6 +20,7 @@ from partitioner.hardware import choose_device, describe_machine, set_threads, s
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.runtime import agreement, optimizer_state
 from partitioner.runtime.coding import own_codecs
+from partitioner.runtime.division import Named
 from partitioner.runtime.protocol import (
     Close,
     Closed,
@@ -42,6 +43,7 @@ from partitioner.wire import Codec, Forgotten, Message, answer_probe
 from partitioner.workloads import Workload, as_workload, move_modules
 
 _GRACE_S = 10.0
+Crossing = TypeVar("Crossing", Run, Sample)
 
 
 class Server:
@@ -197,7 +199,7 @@ class Server:
         return []
 
     def _sample(self, message: memoryview) -> Message:
-        request, tensors = decode(message, Sample, self._traced.device)
+        request, tensors = self._decode_crossing(message, Sample)
         return self._seats.session(request.session).sample(request, tensors)
 
     def _trace(self, message: memoryview) -> Message:
@@ -206,12 +208,16 @@ class Server:
         return []
 
     def _run(self, message: memoryview) -> Message:
-        def agreed(request: Run) -> Mapping[str, Codec]:
+        request, tensors = self._decode_crossing(message, Run)
+        return self._seats.session(request.session).run(request, tensors)
+
+    def _decode_crossing(self, message: memoryview, kind: type[Crossing]) -> tuple[Crossing, Named]:
+        """Only the codecs that the client opened its session with can run."""
+
+        def agreed(request: Crossing) -> Mapping[str, Codec]:
             return self._seats.session(request.session).coder.known
 
-        device = self._traced.device
-        request, tensors = decode(message, Run, device, agreed, self._max_message_bytes)
-        return self._seats.session(request.session).run(request, tensors)
+        return decode(message, kind, self._traced.device, agreed, self._max_message_bytes)
 
     def _fetch(self, message: memoryview) -> Message:
         request, _ = decode(message, Fetch)
