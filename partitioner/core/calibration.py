@@ -33,7 +33,7 @@ _SAME_WEIGHTS = 1e-3
 
 def answers_needed(max_change: float) -> float:
     """How many answers it takes for so small a change to be likely to show in one of them."""
-    return math.log(1 - CHANCE_TO_SHOW) / math.log(1 - max_change) if max_change < 1 else 1.0
+    return math.log(1 - CHANCE_TO_SHOW) / math.log1p(-max_change) if max_change < 1 else 1.0
 
 
 class Change(msgspec.Struct, frozen=True):
