@@ -22,6 +22,7 @@ PAGE_OF_COMMAND = {
     **dict.fromkeys(["import", "export"], "importing.md"),
     **dict.fromkeys(["plan", "sweep"], "planning.md"),
     **dict.fromkeys(["serve", "link", "verify"], "running.md"),
+    "calibrate": "compression.md",
     "report": "reports.md",
 }
 
@@ -117,7 +118,7 @@ def test_every_command_is_documented_with_its_options(command):
     # These commands take over options that are described once, on another page.
     if command in ("report", "verify"):
         options -= options_of("report") & (options_of("plan") | options_of("sweep"))
-    if command in ("serve", "verify"):
+    if command in ("serve", "verify", "calibrate"):
         options -= options_of("serve") & options_of("profile")
     assert [names for names in sorted(options) if options_on(page).isdisjoint(names)] == []
 

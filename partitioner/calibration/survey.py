@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from partitioner.calibration import fitting, ladders
-from partitioner.calibration.gauges import Gauge
+from partitioner.calibration.data import Data
 from partitioner.calibration.intervals import Floats
-from partitioner.calibration.rig import Meter, Rig
+from partitioner.calibration.meter import Meter
+from partitioner.calibration.rig import Rig
 from partitioner.core.calibration import Change, Choice, CodedTensor
 from partitioner.core.fits import Fit
 from partitioner.core.graph import Tensor
@@ -16,18 +17,10 @@ from partitioner.core.profile import Mode
 from partitioner.execution import SMALLEST_ENCODED_BYTES
 from partitioner.runtime import Coder, Coding, TracedWorkload
 from partitioner.wire import FAMILIES, FLOAT_BYTES, Codec, family_of, is_image
-from partitioner.workloads import Call
 
 LOSSLESS = "lossless"
 # Where the search starts, for each family that has levels.
-STARTS = {
-    "jpeg": 97.0,
-    "webp": 98.0,
-    "step": 0.25,
-    "signs": 0.25,
-    "transform": 0.088,
-    "unbiased": 1.0,
-}
+STARTS = {family: kind.usual_level for family, kind in FAMILIES.items() if kind.levels}
 _FOR_IMAGES = ("uint8", "jpeg", "webp")
 # The baseline that readers know is measured even where it cannot win.
 _BASELINE = "jpeg"
@@ -46,16 +39,6 @@ _WORTH_MEASURING = 1.6
 _WORTH_TRANSFORMING = 0.9
 # For those who would trade more, one level is measured at about this many times the budget.
 _COARSE = 5.0
-
-
-class Data(NamedTuple):
-    """The calls, with what the `gauge` keeps of each one's unsplit output."""
-
-    calls: list[Call]
-    references: list[Any]
-    gauge: Gauge
-    # Whether each call's result is the same whatever ran before it.
-    is_repeatable: bool
 
 
 class Pair(NamedTuple):

@@ -125,6 +125,9 @@ def verify(
     repeats: Annotated[
         int | None, option("N", "Timed steps for each cut. Default: 3 to 15, by their length.")
     ] = None,
+    data: Annotated[
+        str | None, option("DATA", "Run on these samples, as calibrate takes them.", "--data")
+    ] = None,
     codec: OwnCodecs = None,
     as_json: Json = False,
     output: OptionalOutput = None,
@@ -146,6 +149,7 @@ def verify(
         tls_ca=tls_ca,
         cuts=None if every else cuts,
         repeats=repeats,
+        data=data,
         codecs=codec or (),
         progress=True,
         **planning.keywords(),

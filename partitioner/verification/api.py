@@ -1,7 +1,8 @@
 """Running cuts for real, and setting what they took beside what was predicted."""
 
+import itertools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from partitioner.core.differences import difference
@@ -12,13 +13,15 @@ from partitioner.core.plan import Plan
 from partitioner.core.profile import Machine, Profile
 from partitioner.core.verification import Verification
 from partitioner.hardware import choose_device, describe_machine, set_threads
+from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
+from partitioner.introspection.templates import tensors_in
 from partitioner.planning import Planner, Problem
 from partitioner.profiling import ProgressLine
 from partitioner.runtime import TracedWorkload
-from partitioner.verification.bench import Bench, check_hardware
+from partitioner.verification.bench import MOST_REPEATS, Bench, check_hardware
 from partitioner.verification.local_server import emulated
-from partitioner.workloads import import_codec, move_modules, workload
+from partitioner.workloads import Call, Workload, calls_in, import_codec, move_modules, workload
 
 
 def verify(
@@ -33,6 +36,7 @@ def verify(
     tls_ca: PathLike | None = None,
     cuts: int | None = 3,
     repeats: int | None = None,
+    data: Iterable[Any] | PathLike | None = None,
     codecs: Sequence[str] = (),
     progress: bool | None = None,
     **options: Any,
@@ -41,6 +45,7 @@ def verify(
 
     `model` and `model_options` are those of `workload`. With no `remote`, a server starts in
     another process here and `link` is emulated. With one, `link` describes the real link.
+    Steps run on `data`, as `calibrate` takes it, or else on the example.
     `codecs` are the user's own that a calibration has measured, each as `file.py:name`.
     """
     if not isinstance(model, str):
@@ -50,6 +55,11 @@ def verify(
     own, other = _check_verifiable(problem)
     if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
         raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
+    if problem.calibration and data is None:
+        raise PartitionerError(
+            "What a codec sends depends on the values, and the example's are random. Give --data "
+            "like the calibration's."
+        )
     own_codecs = list(map(import_codec, codecs))
     best = problem.best(link)
     plans = _candidates(problem, best, cuts, allowed_only=remote is not None)
@@ -65,6 +75,7 @@ def verify(
                 f"{model} differs from the profiles in {found.what}: it has {found.one}, and they "
                 f"have {found.other}. Give the model options that were used for profiling."
             )
+        examples = _examples(traced.work, data)
         if (address := remote) is None:
             say("starting a server")
             token = secrets.token_urlsafe(24)
@@ -73,7 +84,7 @@ def verify(
                 emulated(model, model_options or {}, codecs, other, link, token)
             )
         access = {"token": token, "tls_ca": tls_ca}
-        bench = Bench(traced, other, address, access, repeats, own_codecs)
+        bench = Bench(traced, other, address, access, repeats, own_codecs, examples)
         results = []
         for number, plan in enumerate(plans, 1):
             say(f"cut {number} of {len(plans)}, {plan.label}")
@@ -106,6 +117,28 @@ def _check_verifiable(problem: Problem) -> tuple[Machine, Machine]:
             )
         machines.append(profile.real_machine)
     return machines[0], machines[1]
+
+
+def _examples(work: Workload, data: Iterable[Any] | PathLike | None) -> list[Any]:
+    """The first few calls with the example's shapes, which are the ones that were predicted."""
+    if data is None:
+        return [(work.args, work.kwargs, work.labels)]
+
+    def shapes(call: Call | Workload) -> list[Any]:
+        return [tensor.shape for tensor in tensors_in((call.args, call.kwargs))]
+
+    calls = itertools.islice(calls_in(work, data), 10 * MOST_REPEATS)
+    fitting = itertools.islice((c for c in calls if shapes(c) == shapes(work)), MOST_REPEATS)
+    examples = [
+        detached_copy((c.args, c.kwargs, work.labels if c.labels is None else c.labels))
+        for c in fitting
+    ]
+    if not examples:
+        raise PartitionerError(
+            "None of the data's first batches has the shapes that were profiled. Give batches of "
+            "at least the example's size, with samples of its size."
+        )
+    return examples
 
 
 def _candidates(

@@ -28,7 +28,7 @@ _WARMUP_STEPS = 2
 _RIVALS = 2
 # Noise is a smaller part of a long step, which therefore needs fewer samples.
 _FEWEST_REPEATS = 3
-_MOST_REPEATS = 15
+MOST_REPEATS = 15
 _SECONDS_FOR_A_CUT = 2.0
 
 
@@ -44,7 +44,11 @@ def check_hardware(side: str, profiled: Machine, present: Machine) -> None:
 
 
 class Bench:
-    """Steps run with a learning rate of 0, so that every cut meets the same weights."""
+    """Steps run with a learning rate of 0, so that every cut meets the same weights.
+
+    Each cut takes the same `examples` in turn: args, kwargs and labels. The first one's output is
+    compared with the unsplit model's.
+    """
 
     def __init__(
         self,
@@ -54,6 +58,7 @@ class Bench:
         access: dict[str, Any],
         repeats: int | None,
         codecs: Sequence[Codec],
+        examples: Sequence[Any],
     ) -> None:
         self._codecs = codecs
         self._traced = traced
@@ -63,9 +68,9 @@ class Bench:
         self._access = access
         work = traced.work
 
-        def run_unsplit(example: Any) -> None:
-            self._example = example
-            args, kwargs, _ = detached_copy(example)
+        def run_unsplit(placed: Any) -> None:
+            self._examples = placed
+            args, kwargs, _ = detached_copy(placed[0])
             self._expected = tensors_in(work.returned(work.model(*args, **kwargs)))
 
         with Sandbox(work.model) as sandbox, torch.no_grad():
@@ -74,14 +79,14 @@ class Bench:
             for module in work.model.modules():
                 if (inner := wrapped(module)) is not None:
                     vars(module)["forward"] = inner
-            place((work.args, work.kwargs, work.labels), traced.device, run_unsplit)
+            place(list(examples), traced.device, run_unsplit)
 
     def measure(self, plan: Plan, best: Plan) -> VerifiedCut:
         with self._connected([plan]) as (client,):
-            output = tensors_in(client.infer(*detached_copy(self._example)[:2]))
+            output = tensors_in(client.infer(*detached_copy(self._examples[0])[:2]))
             for _ in range(1 if plan.total_s > _SECONDS_FOR_A_CUT else _WARMUP_STEPS):
-                self._step(client, plan)
-            samples_s = np.array([self._step(client, plan) for _ in range(self._count(plan))])
+                self._step(client, plan, 0)
+            samples_s = np.array([self._step(client, plan, k) for k in range(self._count(plan))])
         total_s, *parts_s = np.median(samples_s, axis=0).tolist()
         return VerifiedCut(
             plan.label,
@@ -114,14 +119,15 @@ class Bench:
         with self._connected(finalists) as clients:
             turns = list(zip(clients, finalists, strict=True))
             rounds_s = [
-                [self._step(*turn)[0] for turn in turns] for _ in range(1 + 2 * self._count(best))
+                [self._step(*turn, k)[0] for turn in turns]
+                for k in range(1 + 2 * self._count(best))
             ]
         times_s = [statistics.median(column) for column in zip(*rounds_s[1:], strict=True)]
         return finalists[times_s.index(min(times_s))].label, times_s[0] / min(times_s) - 1
 
     def _count(self, plan: Plan) -> int:
         affordable = int(_SECONDS_FOR_A_CUT / max(plan.total_s, 1e-6))
-        return self._repeats or min(_MOST_REPEATS, max(_FEWEST_REPEATS, affordable))
+        return self._repeats or min(MOST_REPEATS, max(_FEWEST_REPEATS, affordable))
 
     @contextmanager
     def _connected(self, plans: list[Plan]) -> Iterator[list[Client]]:
@@ -142,13 +148,14 @@ class Bench:
                 check_hardware("server", self._server, client.server_machine)
             yield clients
 
-    def _step(self, client: Client, plan: Plan) -> tuple[float, float, float, float]:
+    def _step(self, client: Client, plan: Plan, number: int) -> tuple[float, float, float, float]:
         """The total, and its parts on the device, in transfer and on the server."""
         # The model may write to its arguments, and every step must meet the same ones.
         writes = any(
             s.kind == "argument" for s in self._traced.in_mode(plan.mode).program.graph.states
         )
-        args, kwargs, labels = detached_copy(self._example) if writes else self._example
+        example = self._examples[number % len(self._examples)]
+        args, kwargs, labels = detached_copy(example) if writes else example
         start_s = time.perf_counter()
         if plan.mode == "training":
             client.step(args, kwargs, labels, lr=0.0)

@@ -1,5 +1,6 @@
 """The user's data: from a folder, a text or their own code to batches, and from those to calls."""
 
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -164,12 +165,14 @@ def _check_batches(batches: Any, source: str) -> None:
         )
 
 
-def calls_in(work: Workload, batches: Iterable[Any]) -> Iterator[Call]:
+def calls_in(work: Workload, batches: Iterable[Any] | PathLike) -> Iterator[Call]:
     """Each batch as calls of the example's form. One that is larger than the example is divided.
 
     A batch is an input, the inputs in a tuple or a list, an `(inputs, labels)` pair, or a dict of
-    inputs by name, which may hold `labels`.
+    inputs by name, which may hold `labels`. A path is read as `read_data` reads it.
     """
+    if isinstance(batches, str | os.PathLike):
+        batches = read_data(work, batches)
     _check_batches(batches, "The data")
     example = _Example(as_workload(work))
     for number, batch in enumerate(batches, 1):

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import partitioner as pt
 from partitioner.calibration import survey
 from partitioner.calibration.cuts import promising_cuts
+from partitioner.wire import codec_named
 from tests.runtime.test_coding import TopK
 
 BUDGET = 0.05
@@ -115,8 +117,13 @@ def test_a_transform_is_fitted_saved_and_followed_by_a_server(profile, tmp_path)
     assert 0 < (found - expected).norm() < 0.1 * expected.norm()
 
 
-def test_a_plan_is_refused_for_other_weights(calibration, profile):
-    plan = plan_for(calibration.choices[-1], calibration, profile)
+def test_a_plan_is_refused_for_other_weights_or_another_mode(calibration, profile):
+    plan = plan_for(max(calibration.choices, key=lambda c: c.change.bound), calibration, profile)
+    with pt.Server(classifier()) as server:
+        with pytest.raises(pt.PartitionerError, match="calibrated for inference"):
+            pt.connect(server.address, classifier(), at=plan, mode="training")
+        with pt.connect(server.address, classifier(), at=plan, precision="fp32") as remote:
+            assert torch.equal(remote(images()), classifier().model(images()))
     tuned = classifier()
     tuned.model[3].weight.data *= 1 + 0.02 * torch.randn_like(tuned.model[3].weight)
     with (
@@ -346,6 +353,18 @@ def test_the_commands_go_from_a_folder_of_images_to_a_verified_plan(cli, tmp_pat
     assert "best uncompressed" in plan.out and pt.load("plan.json").codec in plan.out
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     verify = ["--model=net.py:build", own, "--cuts=0", "--repeats=1", "-o", "v.json"]
-    assert cli("verify", *question, *verify).status == 0
+    assert "Give --data" in cli("verify", *question, *verify).err
+    assert cli("verify", *question, *verify, "--data=photos").status == 0
     (chosen,) = (cut for cut in pt.load("v.json").cuts if cut.chosen)
     assert chosen.name == pt.load("plan.json").label and pt.load("plan.json").compression
+
+
+def test_a_stored_calibration_opens_whole_and_its_transform_still_means_the_same():
+    path = Path(__file__).parents[1] / "stored/calibration-1.json"
+    stored = pt.load(path)
+    assert json.loads(stored.to_json()) == json.loads(path.read_text())
+    choice = next(c for c in stored.choices if (c.cut, c.codec) == ("input", "transform:0.05"))
+    (coded,) = choice.tensors
+    codec = codec_named(choice.codec, stored.fits[coded.tensor])
+    sizes_bytes = [codec.encode(x.numpy())["steps"].nbytes for x in images().split(4)]
+    assert np.mean(sizes_bytes) == pytest.approx(coded.value.size_bytes - 128, rel=0.1)

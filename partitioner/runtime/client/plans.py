@@ -59,7 +59,8 @@ def coder_for(
 
 def check_plan(plan: Plan, division: Division, coder: Coder, weights: Weights) -> None:
     """Raise if running the plan would send, hold or change more than its options allow."""
-    if plan.calibrated_on and plan.compression and coder.coding.codecs:
+    codecs = coder.coding.codecs
+    if plan.compression and plan.compression.change.bound and codecs and EVERY_TENSOR not in codecs:
         _check_calibrated(plan, division, weights)
     _check_input_sizes(plan, division, coder.precision)
     _check_memory(plan, division)
@@ -71,6 +72,11 @@ def _check_calibrated(plan: Plan, division: Division, weights: Weights) -> None:
     Training goes on from any weights, so only inference is held to the calibration's.
     """
     assert plan.calibrated_on and plan.compression
+    if division.traced.mode != plan.mode:
+        raise PartitionerError(
+            f"The plan's codecs were calibrated for {plan.mode}. Plan for {division.traced.mode}, "
+            "or pass precision='fp32' to use its cut without them."
+        )
     graph = division.program.graph
     sent = {graph.tensors[int(name)].name for name in division.up}
     for coded in plan.compression.tensors:

@@ -50,12 +50,14 @@ class BuiltIn(Codec):
     # The levels that a calibration tries, each with its error beside the others', finest first.
     # A family with no levels has none.
     levels: ClassVar[Mapping[float, float]] = {}
+    # The one that a calibration tries first.
+    usual_level: ClassVar[float] = 0.0
     # The keys of what the codec takes from a calibration.
     fit_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, level: float | None = None, fit: Fit | None = None) -> None:
         if (level is None) == bool(self.levels):
-            example = f":{list(self.levels)[len(self.levels) // 2]:g}" if self.levels else ""
+            example = f":{self.usual_level:g}" if self.levels else ""
             raise PartitionerError(f"Write the codec {self.family} like {self.family}{example}.")
         if level is not None and not min(self.levels) <= level <= max(self.levels):
             raise PartitionerError(

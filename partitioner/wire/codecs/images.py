@@ -153,6 +153,7 @@ class Jpeg(ImageFiles):
     """
 
     family = "jpeg"
+    usual_level = 97.0
     file_format = "JPEG"
     settings: ClassVar[dict[str, Any]] = {"subsampling": 0}
 
@@ -161,5 +162,6 @@ class Webp(ImageFiles):
     """With the quickest of its methods, since a device has to run it."""
 
     family = "webp"
+    usual_level = 98.0
     file_format = "WEBP"
     settings: ClassVar[dict[str, Any]] = {"method": 0}

@@ -29,6 +29,7 @@ class Step(Rounding):
     """
 
     family = "step"
+    usual_level = 0.25
 
     def to_whole(self, in_steps: Array) -> Array:
         """The numbers to send, for values counted in steps. It may overwrite those."""
@@ -105,6 +106,7 @@ class Unbiased(Step):
     """
 
     family = "unbiased"
+    usual_level = 1.0
     takes_sparse_gradients = True
 
     def typical_sizes(self, groups: Array, shape: Sequence[int]) -> Array:

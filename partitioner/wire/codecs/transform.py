@@ -30,6 +30,7 @@ class Transform(Rounding):
     """The level is the step, as a multiple of the spread of the values that it was fitted to."""
 
     family = "transform"
+    usual_level = 0.088
     fit_keys = ("side", "mean", "matrix", "spreads", "unit")
 
     def __init__(self, level: float | None = None, fit: Fit | None = None) -> None:
