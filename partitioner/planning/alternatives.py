@@ -7,6 +7,7 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, RunnerUp
+from partitioner.planning.blame import why_infeasible
 from partitioner.planning.cost import Floats
 from partitioner.planning.problem import Problem
 from partitioner.planning.solvers.question import Candidate, Question, Solution
@@ -94,21 +95,18 @@ def front_of(problem: Problem, link: Link, resolution: float = 0.0) -> Plans:
 
 
 def change_front(
-    problem: Problem, uncompressed: Plan | None, price: Callable[[Candidate], Plan]
+    problem: Problem, link: Link, uncompressed: Plan | None, price: Callable[[Candidate], Plan]
 ) -> Plans:
     """Every plan that no other beats in both latency and the bound on its change, fastest first.
 
     Those over the budget are there too, each with that as its violation.
     """
-    calibrated = problem.calibrated
-    if calibrated is None:
+    if problem.calibrated is None:
         raise PartitionerError("Latency against change needs a calibration. Pass one.")
     plans = [uncompressed] if uncompressed else []
-    for number, own in enumerate(calibrated.priced):
-        if calibrated.keeps_rules[number]:
-            plan = price(Candidate(own.placement, number))
-            if plan.violations == own.violations:
-                plans.append(plan)
+    plans += map(price, problem.calibrated.at_any_change(problem.search.question(link)))
+    if not plans:
+        raise PartitionerError(why_infeasible(problem.search, link))
 
     def bound(plan: Plan) -> float:
         return plan.compression.change.bound if plan.compression else 0.0
@@ -123,4 +121,5 @@ def change_front(
 def change_front_at(problem: Problem, link: Link) -> Plans:
     """The `change_front` at a steady link."""
     problem = problem.varied(objective="latency", clients=1)
-    return change_front(problem, problem.uncompressed_plan(link), lambda c: problem.price(c, link))
+    uncompressed = problem.uncompressed_plan(link)
+    return change_front(problem, link, uncompressed, lambda own: problem.price(own, link))

@@ -7,23 +7,24 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from partitioner.core.calibration import Calibration
 from partitioner.core.link import Link
 from partitioner.core.options import Options
-from partitioner.planning.constraints import Constraints
+from partitioner.planning.constraints import SLACK, Constraints
 from partitioner.planning.cost import CostModel
 from partitioner.planning.solvers.question import Solution
 from partitioner.planning.solvers.search import Search
 
 
-def why_infeasible(rules: Constraints, link: Link, calibration: Calibration | None) -> str:
+def why_infeasible(search: Search, link: Link) -> str:
     """A message that names each constraint whose removal alone would allow a plan."""
+    rules = search.rules
+    calibrated = search.calibrated
     options = replace(rules.options, objective="latency", clients=1)
 
     def attempt(**changes: Any) -> tuple[Constraints, Solution | None]:
         changed = Constraints(CostModel(rules.cost.profiles, replace(options, **changes)))
-        search = Search(changed, calibration)
-        return changed, search.best(search.question(link))
+        relaxed = Search(changed, calibrated.calibration if calibrated else None)
+        return changed, relaxed.best(relaxed.question(link))
 
     culprits = []
     for flag, changes in _removals(options):
@@ -45,6 +46,10 @@ def why_infeasible(rules: Constraints, link: Link, calibration: Calibration | No
                     fails = middle
             mend = f"the nearest limit that works is {_rounded_up(works / 1e6)}MB"
         culprits.append(f"{flag} is to blame: {mend}.")
+    if calibrated and (least := next(calibrated.at_any_change(search.question(link)), None)):
+        assert least.choice is not None
+        percent = _rounded_up(100 * calibrated.priced[least.choice].choice.change.bound * SLACK)
+        culprits.append(f"--max-change is to blame: the nearest that works is {percent}%.")
     if culprits:
         return "No cut meets the constraints. " + " Or ".join(culprits)
     if not (somewhere := rules.cost.measured.any(axis=0)).all():

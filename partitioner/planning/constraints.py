@@ -162,6 +162,11 @@ class Constraints:
         over = (phrase for row, most, phrase in self.limits(link) if row @ quantities > most)
         return list(dict.fromkeys(over))
 
+    def rank(self, quantities: Floats, link: Link) -> tuple[bool, float]:
+        """What orders the ways to send one cut: those within the limits first, by the objective."""
+        value = max((self.cost.objective(link) @ quantities).tolist())
+        return bool(self.exceeded(quantities, link)), value
+
     def limits(self, link: Link) -> list[tuple[Floats, float, str]]:
         """Weights, the most that they may add up to, and a phrase for going over."""
         limits = []

@@ -48,8 +48,8 @@ class CostModel:
 
     `compute`, `packing` (by position), `sent`, `tensor_count` (by hop and direction) and `trips`
     (by hop) are indices into the vector of quantities. `results` are the tensors that the device
-    needs after a call. `notes` say what was estimated, or taken from a table in place of a measured
-    figure.
+    needs after a call. `input_bytes` has the inputs that travel in another size, by tensor. `notes`
+    say what was estimated, or taken from a table in place of a measured figure.
     """
 
     def __init__(self, profiles: Mapping[MachineName, Profile], options: Options) -> None:
@@ -61,7 +61,7 @@ class CostModel:
         self.graph = matched.graph
         self.timings = matched.timings
         self.notes = list(matched.notes)
-        self._input_bytes = self._sent_input_bytes(matched.input_bytes)
+        self.input_bytes = self._sent_input_bytes(matched.input_bytes)
         self.training = profiles["device"].mode == "training"
         self.topology = Topology(tuple(profiles))
         if self.training and any(
@@ -135,7 +135,7 @@ class CostModel:
         self.gradient_bytes = np.where(has_gradient, encoded, 0.0)
         self.wire_bytes = encoded.copy()
         self.is_converted = encoded < stored
-        for tensor, size_bytes in self._input_bytes.items():
+        for tensor, size_bytes in self.input_bytes.items():
             stored[tensor] = size_bytes
             self.wire_bytes[tensor] = size_bytes
             self.is_converted[tensor] = False

@@ -34,8 +34,13 @@ class Description(NamedTuple):
     fits: dict[str, Fit]
 
 
-def describe(rules: Constraints, placement: Placement) -> Description:
-    """Describe a valid placement."""
+def describe(
+    rules: Constraints, placement: Placement, calibrated: Calibrated | None
+) -> Description:
+    """Describe a valid placement, uncompressed.
+
+    It has the calibration's notes too, since an estimate may be what made it win.
+    """
     cost = rules.cost
     graph = rules.graph
     stage_of = rules.stages(placement)
@@ -53,6 +58,9 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         gradient_codec = codec if sizes[1] else None
         crossing.append(Crossing(graph.tensors[tensor].name, *ends, *sizes, codec, gradient_codec))
     notes = list(_notes(rules, passes[0, UP]))
+    if calibrated:
+        notes += (Note("caveat", text) for text in calibrated.notes)
+    is_resized = passes[0, UP, list(cost.input_bytes)].any()
     return Description(
         _name(rules, stages, stage_of),
         cost.quantities(placement),
@@ -63,7 +71,7 @@ def describe(rules: Constraints, placement: Placement) -> Description:
         tuple(rules.broken(placement)),
         tuple(note.text for note in notes),
         tuple(note.kind for note in notes),
-        None if any(own.codec for own in crossing) or rules.options.input_bytes else 0.0,
+        None if any(own.codec for own in crossing) or is_resized else 0.0,
         None,
         {},
     )
@@ -71,25 +79,22 @@ def describe(rules: Constraints, placement: Placement) -> Description:
 
 def describe_compressed(rules: Constraints, calibrated: Calibrated, number: int) -> Description:
     """Describe the calibrated choice with that number."""
-    choice, placement, quantities, sizes, violations = calibrated.priced[number]
-    plain = describe(rules, placement)
+    choice, placement, quantities, sizes, _, violations = calibrated.priced[number]
+    plain = describe(rules, placement, calibrated)
     coded = {own.tensor: own for own in choice.tensors}
     machines = rules.cost.machines
     crossing = []
     for own in plain.crossing:
         goes_up = machines.index(own.source) < machines.index(own.destination)
         if goes_up and own.tensor in coded:
-            gradient = coded[own.tensor].gradient
+            gradient = coded[own.tensor].gradient if own.gradient_bytes else None
             codecs = (coded[own.tensor].value.codec, gradient.codec if gradient else None)
             own = Crossing(own.tensor, own.source, own.destination, *sizes[own.tensor], *codecs)
         crossing.append(own)
-    kinds: list[NoteKind] = ["caveat"] * len(calibrated.notes)
     return plain._replace(
         quantities=quantities,
         crossing=tuple(crossing),
         violations=plain.violations + violations,
-        notes=(*plain.notes, *calibrated.notes),
-        note_kinds=(*plain.note_kinds, *kinds),
         change=choice.change.measured,
         compression=choice,
         fits=fits_for(choice, calibrated.calibration.fits),

@@ -1,9 +1,9 @@
 """Profiles and options, ready to be asked about any link."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,8 +15,9 @@ from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
 from partitioner.core.plan import Baselines, Plan, Plans
 from partitioner.core.profile import Profile
+from partitioner.planning.baselines import Rivals, Unsplit
 from partitioner.planning.blame import why_infeasible
-from partitioner.planning.constraints import SLACK, Constraints
+from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import CostModel, Floats, Placement
 from partitioner.planning.descriptions import Description, describe, describe_compressed
 from partitioner.planning.epochs import steps_per_epoch
@@ -25,14 +26,6 @@ from partitioner.planning.solvers.search import Search
 
 # Each plan lists every node, so a list of them grows with the square of the graph.
 MAX_CUT_POINTS = 5000
-
-
-class Unsplit(NamedTuple):
-    """The whole model on one machine, and the rules that this breaks whatever the link."""
-
-    placement: Placement
-    quantities: Floats
-    broken: list[str]
 
 
 class Problem:
@@ -60,7 +53,9 @@ class Problem:
         self.calibration = calibration
         self.search = Search(self.rules, calibration)
         self.calibrated = self.search.calibrated
-        self._compressed_baselines = lru_cache(maxsize=256)(self._compressed_baselines_uncached)
+        # With a calibration, both the optimum and each plan's baselines need these.
+        self.solve_uncompressed = lru_cache(maxsize=256)(self._solve_uncompressed_uncached)
+        self._calibrated_baselines = lru_cache(maxsize=256)(self._calibrated_baselines_uncached)
         self._sources = {machine: p.describe() for machine, p in self.cost.profiles.items()}
         self._device_type = device.real_machine.device if device.real_machine else None
         self._variants = {options: self}
@@ -78,9 +73,18 @@ class Problem:
 
     def solve(self, link: Link) -> Solution:
         """The best placement. If there is none, the error says what is to blame."""
-        if solution := self.search.best(self.search.question(link)):
+        if solution := self._solve_if_any(link):
             return solution
-        raise PartitionerError(why_infeasible(self.rules, link, self.calibration))
+        raise PartitionerError(why_infeasible(self.search, link))
+
+    def _solve_if_any(self, link: Link) -> Solution | None:
+        question = self.search.question(link)
+        if self.calibrated:
+            return self.search.best_beside(self.solve_uncompressed(link), question)
+        return self.search.best_uncompressed(question)
+
+    def _solve_uncompressed_uncached(self, link: Link) -> Solution | None:
+        return self.search.best_uncompressed(self.search.question(link))
 
     def best(self, link: Link) -> Plan:
         """The best plan."""
@@ -89,7 +93,7 @@ class Problem:
 
     def best_if_any(self, link: Link) -> Plan | None:
         """The best plan, or None if no cut is allowed."""
-        solution = self.search.best(self.search.question(link))
+        solution = self._solve_if_any(link)
         return solution and self.price(solution.candidate, link, solution)
 
     def at(self, names: str | Sequence[str], link: Link) -> Plan:
@@ -146,19 +150,13 @@ class Problem:
 
     def candidates_at(self, placement: Placement) -> list[Candidate]:
         """The placement uncompressed, and with each of its choices that keeps within the budget."""
-        coded = self.calibrated.candidates() if self.calibrated else []
-        return [Candidate(placement), *(c for c in coded if np.array_equal(c.placement, placement))]
+        coded = self.calibrated.candidates_at(placement) if self.calibrated else []
+        return [Candidate(placement), *coded]
 
     def _best_at(self, placement: Placement, link: Link) -> Candidate:
         if len(candidates := self.candidates_at(placement)) == 1:
             return candidates[0]
-        question = self.search.question(link)
-
-        def rank(candidate: Candidate) -> tuple[bool, float]:
-            quantities = self.quantities(candidate)
-            return not question.allows(quantities), (question.objective @ quantities).max()
-
-        return min(candidates, key=rank)
+        return min(candidates, key=lambda own: self.rules.rank(self.quantities(own), link))
 
     def candidate_of(self, plan: Plan) -> Candidate:
         """The candidate that `plan` describes."""
@@ -175,8 +173,18 @@ class Problem:
         """What `candidate` adds up to, whatever the link."""
         return self._describe(candidate.key).quantities
 
-    def price(self, candidate: Candidate, link: Link, solution: Solution | None = None) -> Plan:
-        """The plan for a valid candidate, which `solution` says how it was found."""
+    def price(
+        self,
+        candidate: Candidate,
+        link: Link,
+        solution: Solution | None = None,
+        *,
+        baselines: Baselines | None = None,
+    ) -> Plan:
+        """The plan for a valid candidate, which `solution` says how it was found.
+
+        `baselines` take the place of those at `link`.
+        """
         cost = self.cost
         options = self.options
         words = self._describe(candidate.key)
@@ -210,7 +218,7 @@ class Problem:
             up_bytes=int(up_bytes),
             down_bytes=int(down_bytes),
             device_memory_bytes=words.device_memory_bytes,
-            baselines=self._baselines(link, seconds),
+            baselines=baselines or self._baselines(link, seconds),
             crossing=words.crossing,
             device_nodes=words.device_nodes,
             stages=words.stages,
@@ -229,79 +237,38 @@ class Problem:
 
     def unsplit_plans(self, link: Link) -> dict[MachineName, Plan]:
         """All on the device and all on the server, where measured, with what each violates."""
-        plans = {}
-        for machine, (placement, quantities, broken) in self.unsplit.items():
-            violations = (*broken, *self.rules.exceeded(quantities, link))
-            plan = self._without_u.price(Candidate(placement), link)
-            plans[machine] = replace(plan, violations=violations)
-        return plans
+        unsplit = self.rivals.unsplit
+        return {machine: self._unsplit_plan(own, link) for machine, own in unsplit.items()}
 
     def uncompressed_plan(self, link: Link) -> Plan | None:
         """The best plan that uses no calibrated codec, or None if none is allowed."""
-        solution = self.search.best_uncompressed(self.search.question(link))
+        solution = self.solve_uncompressed(link)
         return solution and self.price(solution.candidate, link, solution)
 
     def compressed_input_plan(self, link: Link) -> Plan | None:
         """All on the server, with the input's best codec within the budget, if it has any."""
-        if not (candidates := self.compressed_inputs):
-            return None
-        problem = self._without_u
-        objective = self.cost.objective(link)
-        best = min(candidates, key=lambda own: (objective @ problem.quantities(own)).max())
-        broken = self.unsplit["server"].broken
-        violations = (*broken, *self.rules.exceeded(problem.quantities(best), link))
-        return replace(problem.price(best, link), violations=violations)
+        coded = self.rivals.compressed_input(lambda _: link)
+        return coded and self._unsplit_plan(coded, link)
 
-    def compressed_input_baseline(self, total_s: Callable[[Floats], float]) -> dict[str, Any]:
-        """The fields of `Baselines` for the input's fastest codec, by a function of quantities."""
-        problem = self._without_u
-        priced = (problem._describe(own.key) for own in self.compressed_inputs)  # noqa: SLF001
-        best = min(priced, key=lambda own: total_s(own.quantities), default=None)
-        if best is None or best.compression is None:
-            return {}
-        best_s = total_s(best.quantities)
-        is_late = best_s > (self.options.deadline_s or math.inf) * SLACK
-        return {
-            "compressed_input_s": best_s,
-            "compressed_input_codec": best.compression.codec,
-            "compressed_input_forbidden": is_late or bool(self.unsplit["server"].broken),
-        }
-
-    @cached_property
-    def compressed_inputs(self) -> list[Candidate]:
-        """The choices within the budget that run the whole model on the server."""
-        if "server" not in self.unsplit:
-            return []
-        return self._without_u.candidates_at(self.unsplit["server"].placement)[1:]
+    def _unsplit_plan(self, unsplit: Unsplit, link: Link) -> Plan:
+        baselines = self._baselines(link, self.cost.seconds(link))
+        plan = self._without_u.price(unsplit.candidate, link, baselines=baselines)
+        return replace(plan, violations=self.rivals.violations(unsplit, link))
 
     def _baselines(self, link: Link, seconds: Floats) -> Baselines:
-        totals_s = {}
-        forbidden = []
-        for machine, (_, quantities, broken) in self.unsplit.items():
-            totals_s[machine] = float(seconds @ quantities)
-            if broken or self.rules.exceeded(quantities, link):
-                forbidden.append(machine)
-        compressed = self._compressed_baselines(link) if self.calibration else {}
-        return Baselines(
-            totals_s.get("device"), totals_s.get("server"), tuple(forbidden), **compressed
-        )
+        if self.calibrated:
+            return self._calibrated_baselines(link)
+        return self.rivals.at(link, seconds)
 
-    def _compressed_baselines_uncached(self, link: Link) -> dict[str, Any]:
-        seconds = self.cost.seconds(link)
-        fields = self.compressed_input_baseline(lambda quantities: float(seconds @ quantities))
-        if solution := self.search.best_uncompressed(self.search.question(link)):
-            fields["uncompressed_s"] = float(seconds @ self.search.quantities(solution))
-        return fields
+    def _calibrated_baselines_uncached(self, link: Link) -> Baselines:
+        solution = self.solve_uncompressed(link)
+        uncompressed = self.search.quantities(solution) if solution else None
+        return self.rivals.every(link, lambda _: link, uncompressed)
 
     @cached_property
-    def unsplit(self) -> dict[MachineName, Unsplit]:
-        """The device and the server, if they measured the whole model."""
-        cost = self._without_u.cost
-        placements = (cost.uniform(end) for end in (0, cost.hops) if cost.measured[end].all())
-        return {
-            cost.machines[own[0]]: Unsplit(own, cost.quantities(own), self.rules.broken(own))
-            for own in placements
-        }
+    def rivals(self) -> Rivals:
+        """What the plans are compared with."""
+        return Rivals(self.rules, self._without_u.search)
 
     @property
     def _without_u(self) -> "Problem":
@@ -319,6 +286,6 @@ class Problem:
 
     def _describe_uncached(self, key: bytes | int) -> Description:
         if isinstance(key, bytes):
-            return describe(self.rules, np.frombuffer(key, dtype=np.int8))
+            return describe(self.rules, np.frombuffer(key, dtype=np.int8), self.calibrated)
         assert self.calibrated
         return describe_compressed(self.rules, self.calibrated, key)

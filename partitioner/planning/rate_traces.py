@@ -8,14 +8,13 @@ tried one by one, in the order of their price at the highest rates, which none c
 import bisect
 import itertools
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link, RateTrace
-from partitioner.core.plan import Plan, Plans, RateTracePlan, RunnerUp
+from partitioner.core.plan import Baselines, Plan, Plans, RateTracePlan, RunnerUp
 from partitioner.planning import alternatives
 from partitioner.planning.changing_link import ChangingLink, Exchange
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
@@ -83,17 +82,17 @@ class RateTraceProblem:
 
     def change_front(self) -> Plans:
         """The plans that no other beats in both latency and change, fastest first."""
-        return alternatives.change_front(self.problem, self._uncompressed, self._price)
+        if self.problem.options.objective != "latency":
+            by_latency = self.problem.varied(objective="latency")
+            return RateTraceProblem(by_latency, self._shape, *self._rates).change_front()
+        uncompressed = self._uncompressed and self._price(self._uncompressed)
+        return alternatives.change_front(self.problem, self._mean, uncompressed, self._price)
 
     @cached_property
-    def _uncompressed(self) -> Plan | None:
-        """The best fixed cut without the calibration."""
-        problem = self.problem
-        plain = Problem(problem.device, problem.server, problem.edge, problem.options)
-        if plain.best_if_any(self._mean) is None:
-            return None
-        best = RateTraceProblem(plain, self._shape, *self._rates).best().fixed
-        return replace(best, calibrated_on=problem.calibration and problem.calibration.basis)
+    def _uncompressed(self) -> Candidate | None:
+        """The best fixed cut that uses no calibrated codec, if any is allowed."""
+        solutions, _ = self._best_few(1, compressing=False)
+        return solutions[0].candidate if solutions else None
 
     def pareto_front(self) -> Plans:
         """The cuts tried that no other beats in both latency and energy, fastest first."""
@@ -115,24 +114,16 @@ class RateTraceProblem:
                 front.append(self._price(candidate))
         return Plans(front)
 
-    def _best_few(self, count: int) -> tuple[list[Solution], bool]:
+    def _best_few(self, count: int, *, compressing: bool = True) -> tuple[list[Solution], bool]:
         """The `count` best cuts, and whether they are proven to be."""
         search = self.problem.search
-        candidates = {own.key: own for own in self._steady_best}
-        if not search.cut_list:
-            for own in (
-                search.calibrated.ranked(search.question(self._mean)) if search.calibrated else ()
-            ):
-                candidates[own.candidate.key] = own.candidate
-            every = 1 + self._cost.node_count // _SAMPLED_CUT_POINTS
-            for plan in self.problem.cut_points(self._mean, every):
-                if not plan.violations:
-                    candidate = self.problem.candidate_of(plan)
-                    candidates[candidate.key] = candidate
+        known = self._steady_best if search.cut_list else self._steady_best + self._sampled
+        candidates = {own.key: own for own in known if compressing or own.choice is None}
         found = sorted(map(self._tried, candidates.values()), key=lambda own: own.value)
         if not search.cut_list:
             return found[:count], False
-        at_peak = search.listed(search.question(self._peak, excluded=candidates))
+        listed = search.listed if compressing else search.listed_uncompressed
+        at_peak = listed(search.question(self._peak, excluded=candidates))
         for bound in itertools.islice(at_peak, _MOST_LISTED_CUTS):
             if len(found) >= count and bound.value >= found[count - 1].value:
                 return found[:count], True
@@ -140,13 +131,30 @@ class RateTraceProblem:
         return found[:count], next(at_peak, None) is None
 
     @cached_property
+    def _sampled(self) -> list[Candidate]:
+        """What to try where cuts cannot be listed: allowed cut points, and every allowed choice."""
+        problem = self.problem
+        points = problem.cut_points(self._mean, 1 + self._cost.node_count // _SAMPLED_CUT_POINTS)
+        placements = (problem.candidate_of(own).placement for own in points if not own.violations)
+        question = problem.search.question(self._mean)
+        coded = problem.calibrated.ranked(question) if problem.calibrated else ()
+        return [*map(Candidate, placements), *(solution.candidate for solution in coded)]
+
+    @cached_property
     def _steady_best(self) -> list[Candidate]:
-        """The cuts that are best at the steady rates of some interval, or at the mean rates."""
+        """The cuts that are best at the steady rates of some interval, or at the mean rates.
+
+        With a calibration, those that are the best uncompressed ones are there too.
+        """
         starts_s = self._link.edges_s[:-1]
         rates_bps = [way.rates_at(starts_s) for way in (self._link.up, self._link.down)]
         pairs = np.unique(np.maximum(np.column_stack(rates_bps), _LEAST_BPS), axis=0)
         links = [self._mean, *(self._steady(*pair) for pair in pairs.tolist())]
-        best = (self.problem.solve(link).candidate for link in links)
+        best = []
+        for link in links:
+            best.append(self.problem.solve(link).candidate)
+            if self.problem.calibrated and (plain := self.problem.solve_uncompressed(link)):
+                best.append(plain.candidate)
         return list({candidate.key: candidate for candidate in best}.values())
 
     def _tried(self, candidate: Candidate) -> Solution:
@@ -171,25 +179,19 @@ class RateTraceProblem:
 
     def _price(self, candidate: Candidate, solution: Solution | None = None) -> Plan:
         quantities = self.problem.quantities(candidate)
-        plan = self.problem.price(candidate, self._equivalent(quantities), solution)
-        plan = replace(plan, baselines=replace(plan.baselines, **self._baselines))
+        link = self._equivalent(quantities)
+        plan = self.problem.price(candidate, link, solution, baselines=self._baselines)
         if steps := self.problem.steps_per_epoch:
             plan = replace(plan, epoch_s=self._link.in_a_row_s(self._exchange(quantities), steps))
         return plan
 
     @cached_property
-    def _baselines(self) -> dict[str, Any]:
-        """The fields of `Baselines` that depend on the link, each along the rate trace."""
-
-        def total_s(quantities: Floats) -> float:
-            return float(self._cost.seconds(self._equivalent(quantities)) @ quantities)
-
-        fields = self.problem.compressed_input_baseline(total_s)
-        if unsplit := self.problem.unsplit.get("server"):
-            fields["all_server_s"] = total_s(unsplit.quantities)
-        if self.problem.calibration and self._uncompressed:
-            fields["uncompressed_s"] = self._uncompressed.total_s
-        return fields
+    def _baselines(self) -> Baselines:
+        """Each along the rate trace, and so the same for every plan."""
+        problem = self.problem
+        best = self._uncompressed if problem.calibrated else None
+        uncompressed = problem.quantities(best) if best else None
+        return problem.rivals.every(self._mean, self._equivalent, uncompressed)
 
     def _equivalent(self, quantities: Floats) -> Link:
         """The steady link on which these transfers take their mean time along the rate trace."""

@@ -157,8 +157,14 @@ def packing_s(profile, side, size_bytes):
     return large_s * size_bytes / large
 
 
-def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)):
-    """One dict of figures for each valid assignment of nodes to stages."""
+def every_cut(
+    profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0), only=None, coded=None
+):
+    """One dict of figures for each valid assignment of nodes to stages, or `only` to machines.
+
+    `coded` has, by a tensor's name and "value" or "gradient", the bytes that it is sent in, and
+    each machine's time to encode and to decode it.
+    """
     graph = profiles[0].graph
     u_shape = labels_are_private(graph, private)
     if u_shape:
@@ -169,7 +175,11 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
     secret = private_tensors(graph, private)
     at_home = nodes_that_see_label_gradients(graph, len(graph.nodes) - 1) if u_shape else ()
     seen = set()
-    for stages in itertools.product(range(len(machine_of)), repeat=len(graph.nodes)):
+    open_to = [
+        [stage for stage, machine in enumerate(machine_of) if not only or only[n] == machine]
+        for n in range(len(graph.nodes))
+    ]
+    for stages in itertools.product(*open_to):
         if any(stages[p] > stages[n] for n, ps in enumerate(graph.predecessors) for p in ps):
             continue
         where = tuple(machine_of[stage] for stage in stages)
@@ -199,10 +209,18 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
             targets = [source] + [where[n] for n in graph.consumers[index]]
             if index in results:
                 targets.append(0)
+            sizes = {"value": tensor.size_bytes, "gradient": tensor.size_bytes}
+            ends = {"value": (source, max(targets)), "gradient": (max(targets), source)}
+            for part in ["value", "gradient"] if tensor.needs_gradient else ["value"]:
+                if coded and (tensor.name, part) in coded:
+                    sizes[part], encode_s, decode_s = coded[tensor.name, part]
+                    sender, receiver = ends[part]
+                    work[sender] += encode_s[sender]
+                    work[receiver] += decode_s[receiver]
             for hop in range(source, max(targets)):
-                messages.append((hop, hop + 1, tensor.size_bytes))
+                messages.append((hop, hop + 1, sizes["value"]))
                 if tensor.needs_gradient:
-                    messages.append((hop + 1, hop, tensor.size_bytes))
+                    messages.append((hop + 1, hop, sizes["gradient"]))
                 counts[hop] += tensor.name != "labels"
             for hop in range(min(targets), source):
                 messages.append((hop + 1, hop, tensor.size_bytes))
@@ -240,6 +258,7 @@ def every_cut(profiles, links, *, private=(), pin=None, clients=1, powers=(0, 0)
             + down[0] * (radio.alpha_down * link.downlink_bps / 1e6 + radio.beta) / 1e3
             + powers[1] * waiting,
             "tensors": max(counts),
+            "went_up": {graph.tensors[tensor].name for tensor in went_up},
             "peak_bytes": partial(
                 peak_bytes, profiles[0], where, went_up, came_down, results, u_shape
             ),

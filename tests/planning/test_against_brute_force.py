@@ -6,7 +6,7 @@ from scipy import optimize
 from scipy.optimize import Bounds, OptimizeResult
 
 import partitioner as pt
-from partitioner.planning.solvers import branch_and_bound, milp, search
+from partitioner.planning.solvers import branch_and_bound, milp
 from tests.planning.random_problems import (
     every_cut,
     labels_are_private,
@@ -15,14 +15,6 @@ from tests.planning.random_problems import (
 )
 
 POWERS = {"compute_power": 4, "idle_power": 1}
-
-
-@pytest.fixture(params=["listed", "searched"])
-def solver(request, monkeypatch):
-    """Small graphs have few cuts, so the other solvers get a turn only if listing is off."""
-    if request.param == "searched":
-        monkeypatch.setattr(search, "list_cuts", lambda *_: None)
-        monkeypatch.setattr(branch_and_bound, "SMALL_ENOUGH", 3)
 
 
 def close(value):

@@ -37,8 +37,11 @@ class Search:
         return Question(self.cost.objective(link), limits, excluded)
 
     def best(self, question: Question) -> Solution | None:
-        """The optimum, or None if nothing is allowed. At a tie it is the uncompressed one."""
-        plain = self.best_uncompressed(question)
+        """The optimum, or None if nothing is allowed."""
+        return self.best_beside(self.best_uncompressed(question), question)
+
+    def best_beside(self, plain: Solution | None, question: Question) -> Solution | None:
+        """The better of the uncompressed optimum `plain` and the best choice. At a tie, `plain`."""
         coded = next(self.calibrated.ranked(question), None) if self.calibrated else None
         if plain is None or coded is None:
             return plain or coded
@@ -52,14 +55,15 @@ class Search:
         """The optimum without the calibration."""
         if not self.cut_list:
             return self._branching.best(question)
-        return next(self._listed_uncompressed(question), None)
+        return next(self.listed_uncompressed(question), None)
 
     def listed(self, question: Question) -> Iterator[Solution]:
         """Every allowed placement of `cut_list`, and every allowed choice, best first."""
         coded = self.calibrated.ranked(question) if self.calibrated else ()
-        return heapq.merge(self._listed_uncompressed(question), coded, key=lambda own: own.value)
+        return heapq.merge(self.listed_uncompressed(question), coded, key=lambda own: own.value)
 
-    def _listed_uncompressed(self, question: Question) -> Iterator[Solution]:
+    def listed_uncompressed(self, question: Question) -> Iterator[Solution]:
+        """Every allowed placement of `cut_list`, best first."""
         assert self.cut_list
         for placement in self.cut_list.ranked(question.objective, question.limits):
             if solution := self._offer(placement, question):
