@@ -41,6 +41,8 @@ def report(
 ) -> None:
     """Write the figures, tables and methods text for a paper.
 
+    With folders of profiles, --calibration can be a folder too, under the same file names.
+
     Example: partitioner report pi.json gpu.json --link 4g --link wifi -o evaluation
     """
     links = link.links()

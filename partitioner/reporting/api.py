@@ -1,25 +1,21 @@
 """Making reports, as users call it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, read_document
-from partitioner.core.library import load_profiles
 from partitioner.core.link import Link, as_link
 from partitioner.core.options import parse_options
-from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
 from partitioner.core.verification import Verification
 from partitioner.planning import may_have_batch
 from partitioner.reporting.document import RECIPE, Report
-from partitioner.reporting.recipe import Case, Recipe
-
-Profiles = Profile | Mapping[str, Profile] | PathLike
+from partitioner.reporting.pairing import Calibrations, Profiles, pair_profiles, with_calibrations
+from partitioner.reporting.recipe import Recipe
 
 
 def report(
@@ -28,7 +24,7 @@ def report(
     links: Link | str | Sequence[Link | str],
     *,
     edge: Profiles | None = None,
-    calibration: Calibration | Mapping[str, Calibration] | None = None,
+    calibration: Calibrations | None = None,
     style: Any = "ieee",
     width: Any = "single",
     start: str | float | None = None,
@@ -38,16 +34,15 @@ def report(
 ) -> Report:
     """Figures, tables and text for a paper. `**options` are those of `plan`.
 
-    Each side is one profile, or several as a folder or a dict, which are paired by name. The sweep
-    runs from `start` to `stop`: by default 100 kbit/s to 1 Gbit/s, widened to take in the links.
+    Each side is one profile, or several as a folder or a dict, which are paired by name. So is
+    `calibration`. The sweep runs from `start` to `stop`: by default 100 kbit/s to 1 Gbit/s, widened
+    to take in the links.
     """
     chosen = tuple(map(as_link, [links] if isinstance(links, Link | str) else links))
     rates = [link.uplink_bps for link in chosen]
-    cases = _pair([side for side in (device, server, edge) if side is not None])
+    cases = pair_profiles([side for side in (device, server, edge) if side is not None])
     if calibration is not None:
-        cases = tuple(
-            replace(case, calibration=_calibration_of(case, calibration)) for case in cases
-        )
+        cases = with_calibrations(cases, calibration)
     profiled = {(case.device.model, case.device.mode) for case in cases}
     for result in verifications:
         if (result.model, result.mode) not in profiled:
@@ -76,25 +71,3 @@ def remake(folder: PathLike) -> Report:
     if batch_size and not all(may_have_batch(profile, batch_size) for profile in profiles):
         recipe = replace(recipe, options=replace(recipe.options, batch_size=None))
     return Report(recipe)
-
-
-def _calibration_of(
-    case: Case, given: Calibration | Mapping[str, Calibration]
-) -> Calibration | None:
-    return given.get(case.name) if isinstance(given, Mapping) else given
-
-
-def _pair(given: list[Profiles]) -> tuple[Case, ...]:
-    sides = [side if isinstance(side, Profile | Mapping) else load_profiles(side) for side in given]
-    singles = [side for side in sides if isinstance(side, Profile)]
-    folders = [side for side in sides if isinstance(side, Mapping)]
-    if singles and folders:
-        raise PartitionerError("Give two profiles or two folders, not one of each.")
-    if singles:
-        return (Case(singles[0].model, *singles),)
-    for name in folders[0]:
-        if not all(name in folder for folder in folders):
-            raise PartitionerError(
-                f"The device has a profile {name}, and the other folder has none of that name."
-            )
-    return tuple(Case(name, *(folder[name] for folder in folders)) for name in folders[0])

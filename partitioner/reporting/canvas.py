@@ -20,6 +20,10 @@ LIGHT = "#EECC66"
 MIDDLE = "#BB5566"
 PALE = "#E8E8E8"
 MACHINE_COLOURS = {"device": DARK, "edge": PALE, "server": MIDDLE}
+_BLACK_MARK: dict[str, Any] = {"color": "black", "linestyle": ""}
+STAR = dict(_BLACK_MARK, marker="*", markersize=8, markeredgewidth=0)
+CROSS = dict(_BLACK_MARK, marker="x", markersize=7, markeredgewidth=0.7, label="Not allowed")
+RING = dict(_BLACK_MARK, marker="o", markerfacecolor="none", markeredgewidth=0.5)
 _FONTS = ["STIXGeneral", "DejaVu Sans"]
 _STYLE: dict[Any, Any] = {
     "font.family": _FONTS,
@@ -43,6 +47,7 @@ _STYLE: dict[Any, Any] = {
     "legend.borderpad": 0.3,
     "legend.borderaxespad": 0.1,
     "legend.labelspacing": 0.2,
+    "hatch.linewidth": 0.4,
     "lines.linewidth": 1.0,
     "lines.markersize": 4,
     "savefig.dpi": 300,
@@ -147,3 +152,14 @@ def outlined(marker: str, colour: str) -> dict[str, Any]:
     """The style of a filled marker with a thin black edge."""
     edge = {"markeredgecolor": "black", "markeredgewidth": 0.4}
     return {"marker": marker, "markerfacecolor": colour, **edge}
+
+
+def legend_above(figure: PaperFigure, width_in: float, columns: int, wide_columns: int = 6) -> None:
+    """One legend for all panels. It has `wide_columns` in a figure as wide as the page."""
+    entries = {
+        name: h
+        for axes in figure.axes
+        for h, name in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    count = columns if width_in < 5 else wide_columns
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=count)

@@ -7,7 +7,7 @@ from matplotlib.patches import Arc
 
 from partitioner.core.errors import some_of
 from partitioner.core.graph import Graph
-from partitioner.core.plan import Plan
+from partitioner.core.plan import Crossing, Plan
 from partitioner.core.tabular import Row
 from partitioner.core.units import format_bytes
 from partitioner.reporting.canvas import MACHINE_COLOURS, PaperFigure, label, outlined, page, styled
@@ -83,6 +83,17 @@ def diagram(rows: list[Row], plan: Plan, width_in: float) -> PaperFigure:
         middle = y[start] - 1.1
         axes.plot([0, 1], [middle, middle], "--", color="black", linewidth=0.8)
         text = f"cut: {len(sent)} {'tensor' if len(sent) == 1 else 'tensors'}, {size}"
+        if plan.calibrated_on:
+            text += _sent_as(sent, 2 * letters // 3)
         axes.text(0.62, middle, text, va="center", ha="center", bbox={"color": "white", "pad": 1})
     figure.legend(loc="outside upper center", ncols=3)
     return figure
+
+
+def _sent_as(sent: list[Crossing], most: int) -> str:
+    """What follows a size, where sizes may be those after compression."""
+    codecs = " + ".join(dict.fromkeys(crossing.codec for crossing in sent if crossing.codec))
+    if not codecs:
+        return " uncompressed"
+    partly = "" if all(crossing.codec for crossing in sent) else " partly"
+    return f"{partly} as {label(codecs, most)}"

@@ -40,8 +40,16 @@ def latex(text: str) -> str:
 
 def latex_breakable(text: str) -> str:
     """Like `latex`, and a line may break within a long name."""
-    words = (re.findall(r"[^._]{1,12}[._]?|[._]", w) if len(w) > 14 else [w] for w in text.split())
-    return " ".join(r"\allowbreak{}".join(map(latex, pieces)) for pieces in words)
+    return " ".join(r"\allowbreak{}".join(map(latex, _pieces(word))) for word in text.split())
+
+
+def _pieces(word: str) -> list[str]:
+    """A codec such as `transform:0.074` may break before its number, and never within it."""
+    if len(word) <= 14:
+        return [word]
+    if codec := re.fullmatch(r"([a-z]{1,12}:)(\d+\.\d{1,8}[.,:;]?)", word):
+        return list(codec.groups())
+    return re.findall(r"[^._]{1,12}[._]?|[._]", word)
 
 
 def _latex_character(character: str) -> str:

@@ -8,9 +8,11 @@ from partitioner.core.profile import Method, Profile
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.core.verification import Verification
 from partitioner.reporting import escapes
-from partitioner.reporting.study import BASELINES, Answer, Study
+from partitioner.reporting.calibration_methods import calibration_methods
+from partitioner.reporting.compression import change_cells
+from partitioner.reporting.study import Answer, Study
 from partitioner.reporting.summaries import verification_lines, verification_link
-from partitioner.reporting.table import format_value
+from partitioner.reporting.table import Kind, format_value
 
 
 def methods(studies: list[Study]) -> str:
@@ -44,15 +46,18 @@ def methods(studies: list[Study]) -> str:
         f"overlap. Data loading, protocol headers and packet loss are not included. Links: {links}."
     )
     said += _aims(recipe.options)
+    said += calibration_methods(studies)
     plans = [answer.best for study in studies for answer in study.answers]
     gap = max(plan.gap or 0 for plan in plans)
     is_stopped = any(plan.status != "optimal" for plan in plans)
     each = "A time limit stopped the search; each" if is_stopped else "Each"
     within = f" to within {gap:.2%}" if gap else ""
-    said.append(f"{each} cut reported as best is proven optimal under this model{within}.")
+    among = ", among all uncompressed cuts and the allowed choices" if recipe.is_calibrated else ""
+    said.append(f"{each} cut reported as best is proven optimal under this model{within}{among}.")
     # What leaves the device differs from link to link, and scales were given with the machines.
     caveats = (plan.notes_without("raw_input", "labels", "scale") for plan in plans)
-    said += dict.fromkeys(note for notes in caveats for note in notes)
+    told = {note for study in studies for note in study.codec_notes}
+    said += dict.fromkeys(note for notes in caveats for note in notes if note not in told)
     for result in recipe.verifications:
         said += [
             f"{len(result.cuts)} cuts of {result.model} were also run and measured.",
@@ -149,10 +154,10 @@ def _aims(options: Options) -> list[str]:
     return said
 
 
-def _headlines(answer: Answer) -> dict[str, str]:
+def _headlines(study: Study, answer: Answer) -> dict[str, str]:
     plan = answer.best
     numbers = {
-        "BestCut": plan.cut,
+        "BestCut": plan.label,
         "Total": format_seconds(plan.total_s),
         "DeviceTime": format_seconds(plan.device_s),
         "TransferTime": format_seconds(plan.transfer_s),
@@ -165,10 +170,38 @@ def _headlines(answer: Answer) -> dict[str, str]:
         "Energy": format_value(plan.energy_j, "joules"),
         "Epoch": format_value(plan.epoch_s, "seconds"),
     }
+    if study.recipe.is_calibrated:
+        numbers |= _compression_headlines(study, answer)
     return numbers | {
         f"Over{key.title().replace('_', '')}": format_value(answer.speedup(key), "factor")
-        for key in BASELINES
+        for key in answer.baselines
     }
+
+
+def _compression_headlines(study: Study, answer: Answer) -> dict[str, str]:
+    """A workload with no calibration, among others that have one, gets a dash for each change."""
+    plan = answer.best
+    cells = change_cells(plan)
+    plain = answer.baselines["uncompressed"]
+    whole = answer.baselines["compressed_input"]
+    allowed = whole and ("not allowed" if whole.violations else "allowed")
+    values: dict[str, tuple[object, Kind]] = {
+        "Cut": (plan.cut, "text"),
+        "Codec": (plan.codec or "none", "text"),
+        "Change": (cells.get("change"), "share"),
+        "ChangeLow": (cells.get("change_low"), "share"),
+        "ChangeHigh": (cells.get("change_high"), "share"),
+        "ChangeBound": (cells.get("change_bound"), "share"),
+        "MaxChange": (study.max_change, "share"),
+        "CalibrationSamples": (plan.calibrated_on and plan.calibrated_on.samples, "text"),
+        "Uncompressed": (plain and plain.total_s, "seconds"),
+        "UncompressedCut": (plain and plain.cut, "text"),
+        "CompressedInput": (whole and whole.total_s, "seconds"),
+        "CompressedInputCodec": (whole and whole.codec, "text"),
+        "CompressedInputChange": (whole and whole.change, "share"),
+        "CompressedInputAllowed": (allowed, "text"),
+    }
+    return {name: format_value(value, kind) for name, (value, kind) in values.items()}
 
 
 def _set(text: str) -> str:
@@ -183,7 +216,7 @@ def slug(name: str) -> str:
 
 def macros(studies: list[Study], keys: list[str]) -> str:
     """`\\ptTotal` and the like for the first workload and link, and `\\ptget` for any."""
-    plain = _headlines(studies[0].answers[0])
+    plain = _headlines(studies[0], studies[0].answers[0])
     for result in studies[0].recipe.verifications[:1]:
         plain["MedianError"] = format_value(result.median_error, "percent")
         plain["WorstError"] = format_value(result.worst_error, "percent")
@@ -196,7 +229,7 @@ def macros(studies: list[Study], keys: list[str]) -> str:
     ]
     for study, key in zip(studies, keys, strict=True):
         for answer in study.answers:
-            for name, text in _headlines(answer).items():
+            for name, text in _headlines(study, answer).items():
                 full = f"pt:{key}/{slug(answer.link_name)}/{name}"
                 lines.append(f"\\expandafter\\def\\csname {full}\\endcsname{{{_set(text)}}}")
     return "\n".join(lines) + "\n"

@@ -48,6 +48,13 @@ class Recipe(msgspec.Struct, Document, frozen=True, kw_only=True):
             raise PartitionerError("The style is ieee or acm, and the width single or double.")
         if not self.cases or not 1 <= len(self.links) <= _MOST_LINKS:
             raise PartitionerError(f"A report needs profiles, and from 1 to {_MOST_LINKS} links.")
+        if self.options.max_change is not None and not self.is_calibrated:
+            raise PartitionerError("--max-change needs a --calibration, which measures the change.")
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether any workload has a calibration."""
+        return any(case.calibration for case in self.cases)
 
     @property
     def width_in(self) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, Sweep
-from partitioner.planning import Problem, front_of, sweep_of
+from partitioner.planning import Problem, change_front_at, front_of, sweep_of
 from partitioner.reporting.cut_columns import CutColumn, cut_columns
 from partitioner.reporting.node_groups import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
@@ -18,6 +18,12 @@ BASELINES = {
     "all_device": "All on the device",
     "all_server": "All on the server",
     "single_tensor": "Best single-tensor cut",
+}
+# With a calibration there are two more, and all on the server needs telling apart from one of them.
+CALIBRATED_BASELINES = BASELINES | {
+    "all_server": "Server, uncompressed",
+    "uncompressed": "Best uncompressed cut",
+    "compressed_input": "Server, compressed input",
 }
 _CURVE_POINTS = 120
 _MOST_CUT_POINTS = 2000
@@ -46,9 +52,12 @@ class Study:
     def __init__(self, case: Case, recipe: Recipe) -> None:
         self.case = case
         self.recipe = recipe
-        self.problem = Problem(
-            case.device, case.server, case.edge, recipe.options, case.calibration
-        )
+        self.problem = _problem(case, recipe)
+        calibrated = self.problem.calibrated
+        self.max_change = calibrated.max_change if calibrated else None
+        # These say which machines' times for codecs are estimates.
+        self.codec_notes = calibrated.notes if calibrated else []
+        self.baseline_names = CALIBRATED_BASELINES if recipe.is_calibrated else BASELINES
         self._swept = self.problem.varied(deadline_s=None)
         self.graph = self.problem.cost.graph
         count = len(self.graph.nodes)
@@ -59,8 +68,12 @@ class Study:
         best = self.problem.best(link)
         chain = self.problem.varied(single_tensor=True).best_if_any(link)
         unsplit = self.problem.unsplit_plans(link)
-        others = (unsplit.get("device"), unsplit.get("server"), chain)
-        return Answer(self.case.name, name, best, dict(zip(BASELINES, others, strict=True)))
+        others = [unsplit.get("device"), unsplit.get("server"), chain]
+        if self.recipe.is_calibrated:
+            others.append(self.problem.uncompressed_plan(link))
+            others.append(self.problem.compressed_input_plan(link))
+        baselines = dict(zip(self.baseline_names, others, strict=True))
+        return Answer(self.case.name, name, best, baselines)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -115,6 +128,39 @@ class Study:
             return []
         resolution = 0.0 if self.problem.search.cut_list else _FRONT_RESOLUTION
         return [front_of(self.problem, link, resolution) for link in self.recipe.links]
+
+    @cached_property
+    def change_fronts(self) -> list[Plans]:
+        """For each link, the latency-change front, fastest first; none without a calibration.
+
+        The best plan and the best uncompressed one are always there, on the front or not.
+        """
+        if not self.case.calibration:
+            return []
+        fronts = []
+        for answer in self.answers:
+            plans = list(change_front_at(self.problem, answer.best.link))
+            for plan in (answer.best, answer.baselines["uncompressed"]):
+                if plan and not any(map(plan.runs_like, plans)):
+                    plans.append(plan)
+            fronts.append(Plans(sorted(plans, key=lambda plan: plan.total_s)))
+        return fronts
+
+
+def _problem(case: Case, recipe: Recipe) -> Problem:
+    """Among several calibrated workloads, an error says which one it is about."""
+    try:
+        return Problem(case.device, case.server, case.edge, recipe.options, case.calibration)
+    except PartitionerError as error:
+        if case.calibration and len(recipe.cases) > 1:
+            raise PartitionerError(f"{case.name}: {error}") from None
+        raise
+
+
+def forbidden_baselines(plan: Plan) -> list[str]:
+    """The keys of the baselines that break a constraint."""
+    keys = [f"all_{machine}" for machine in plan.baselines.forbidden]
+    return [*keys, "compressed_input"] if plan.baselines.compressed_input_forbidden else keys
 
 
 def link_names(links: tuple[Link, ...]) -> list[str]:

@@ -6,10 +6,19 @@ from typing import Any, Literal, NamedTuple
 
 from partitioner.core.spreadsheets import to_csv
 from partitioner.core.tabular import Row, Tabular
-from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
+from partitioner.core.units import (
+    format_bytes,
+    format_number,
+    format_rate,
+    format_seconds,
+    format_share,
+)
 from partitioner.reporting import escapes
 
-Kind = Literal["text", "seconds", "bytes", "rate", "joules", "factor", "percent", "number", "small"]
+# A `percent` has one decimal. A `share` has two significant digits, so that a small one is not 0.
+Kind = Literal[
+    "text", "seconds", "bytes", "rate", "joules", "factor", "percent", "share", "number", "small"
+]
 
 UNITS: dict[Kind, dict[str, float]] = {
     "seconds": {"ms": 1e-3, "s": 1.0},
@@ -18,6 +27,8 @@ UNITS: dict[Kind, dict[str, float]] = {
     "joules": {"mJ": 1e-3, "J": 1.0},
 }
 _MISSING = "–"
+# A smaller share would be printed with an exponent.
+_LEAST_SHARE = 1e-6
 
 
 class Column(NamedTuple):
@@ -41,6 +52,15 @@ def short_number(value: float) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
+def short_share(fraction: float) -> str:
+    """Such as `0.03%` or `<0.0001%`. Only 0 is `0%`."""
+    if 0 < fraction < _LEAST_SHARE:
+        return f"<{format_share(_LEAST_SHARE)}"
+    if -_LEAST_SHARE < fraction < 0:
+        return f">{format_share(-_LEAST_SHARE)}"
+    return format_share(fraction)
+
+
 def format_value(value: Any, kind: Kind) -> str:
     """One value, with its own unit."""
     if value is None:
@@ -53,6 +73,7 @@ def format_value(value: Any, kind: Kind) -> str:
         "joules": lambda energy_j: f"{format_number(energy_j)} J",
         "factor": lambda factor: f"{format_number(factor)}×",
         "percent": lambda fraction: f"{round(fraction, 3) + 0:.1%}",
+        "share": short_share,
         "number": format_number,
         "small": lambda number: f"{number:.1e}" if number else "0",
     }
