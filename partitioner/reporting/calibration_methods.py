@@ -42,7 +42,10 @@ _INTERVAL_OF_ANSWERS = (
 )
 _INTERVAL_OF_MEANS = (
     "A mean change has a 95% Student's t interval from the spread between calls, and its bound is "
-    "the one-sided 99% upper limit."
+    "the one-sided 99% upper limit. Where the value moves in jumps, as accuracy does, both margins "
+    "are widened in quadrature by the upper limit on a share of samples of which none was seen "
+    "(97.5% for the interval, 90% for the bound). For the bound, a change whose whole interval is "
+    "below zero counts by its size."
 )
 
 
