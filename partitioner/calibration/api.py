@@ -16,7 +16,7 @@ from partitioner.calibration.cuts import input_cut, promising_cuts
 from partitioner.calibration.data import Reader
 from partitioner.calibration.gauges import Metric
 from partitioner.calibration.rig import Rig
-from partitioner.calibration.survey import LOSSLESS, STARTS, Pair, Survey
+from partitioner.calibration.survey import STARTS, Pair, Survey
 from partitioner.core.calibration import (
     DEFAULT_MAX_CHANGE,
     Calibration,
@@ -26,8 +26,10 @@ from partitioner.core.cuts import heads_at
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, check_replaceable
 from partitioner.core.fits import Fit
+from partitioner.core.graph import Graph
 from partitioner.core.profile import Mode, parse_mode
 from partitioner.core.units import parse_share
+from partitioner.execution import present_autocast
 from partitioner.hardware import (
     choose_device,
     describe_machine,
@@ -36,9 +38,10 @@ from partitioner.hardware import (
 )
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.profiling import ProgressLine
-from partitioner.runtime import TracedWorkload, own_codecs
+from partitioner.runtime import LOSSLESS, TracedWorkload, own_codecs
 from partitioner.wire import FAMILIES, Codec, codec_named, family_of, fits_for, time_codecs
 from partitioner.workloads import (
+    Call,
     Workload,
     as_workload,
     calls_in,
@@ -82,6 +85,11 @@ def calibrate(
         raise PartitionerError("Give a max_change above 0, and at least 1 sample.")
     if chosen == "training" and metric is not None:
         raise PartitionerError("In training the change is that of the gradient. Give no metric.")
+    if present_autocast():
+        raise PartitionerError(
+            "An autocast around calibrate would not reach a server. Put it inside the model's "
+            "forward."
+        )
     if save_to is not None:
         check_replaceable(save_to, Calibration)
         check_replaceable(drafts.draft_of(Path(save_to)), Calibration)
@@ -101,26 +109,31 @@ def calibrate(
         say("tracing")
         move_modules(work, target)
         traced = TracedWorkload(work, target)
-        graph = traced.in_mode(chosen).program.graph
+        program = traced.in_mode(chosen).program
+        graph = program.graph
+        _check_names(graph)
+        batch_size = find_batch(work, program).size
+        example = Call(work.args, work.kwargs, work.labels, batch_size or 1)
         names = [cuts] if isinstance(cuts, str) else list(dict.fromkeys(cuts))
         for name in names:
             heads_at(graph, [name])
         rig = Rig(traced, chosen, input_cut(graph), keeps_heads=False)
-        reader = Reader(traced, chosen, rig, functools.partial(say, "the unsplit model"))
+        reader = Reader(traced, chosen, rig, example, functools.partial(say, "the unsplit model"))
         data, basis = reader.read(calls, metric, budget, samples)
         basis.check_enough_for(budget)
-        options = (chosen, getattr(metric, "__qualname__", metric), pairs, names, budget, basis)
+        code = [drafts.source_of(part) for part in (metric, work.loss, *own.values())]
+        layers = (traced.in_mode(chosen).settings, [tensor.shape for tensor in graph.inputs])
         result = Calibration(
             model=str(work.name),
             mode=chosen,
             date=datetime.date.today().isoformat(),
             basis=basis,
-            batch_size=find_batch(work, traced.in_mode(chosen).program).size,
+            batch_size=batch_size,
             machine=describe_machine(target),
             step_s=reader.step_s,
             codec_times=time_codecs(),
             digest=drafts.digest_of(
-                data.calls, (*options, [tensor.shape for tensor in graph.inputs])
+                data.calls, (chosen, pairs, names, budget, basis, code, layers)
             ),
             pending=tuple(names or promising_cuts(graph, rig.node_times_s())),
             graph=graph,
@@ -135,17 +148,33 @@ def calibrate(
             if not result.pending and not result.choices:
                 raise PartitionerError(
                     "No codec suits what crosses at these cuts. Only floating-point tensors of 512 "
-                    "bytes or more are compressed, and uint8, jpeg and webp take only image inputs."
+                    "bytes or more are compressed, and uint8, jpeg and webp take only image "
+                    "inputs. transform is for inference with no state and no random draws."
                 )
             if save_to is not None:
                 drafts.save(result, Path(save_to))
     return result
 
 
+def _check_names(graph: Graph) -> None:
+    """Choices and plans know a tensor only by its name."""
+    inputs = {tensor.name for tensor in graph.inputs}
+    for tensor in graph.tensors:
+        if tensor.producer is not None and tensor.name in inputs:
+            raise PartitionerError(
+                f"An input and a node are both named {tensor.name}, so a plan could not say which "
+                "a codec is for. Rename that parameter of forward."
+            )
+
+
 def _wanted(codecs: Sequence[Wanted], mode: Mode) -> tuple[list[Pair], dict[str, Codec]]:
     """The pairs to try, and the user's own codecs. The defaults stay unless a built-in is named."""
     listed = [codecs] if isinstance(codecs, str | Codec) else codecs
     given = [own if isinstance(own, tuple) else (own,) for own in listed]
+    if any(len(pair) not in (1, 2) or (len(pair) == 2 and mode != "training") for pair in given):
+        raise PartitionerError(
+            "A tuple among the codecs is (codec, gradient_codec), which is only for training."
+        )
     own = own_codecs(c for pair in given for c in pair if not isinstance(c, str))
 
     def name_of(codec: str | Codec) -> str:

@@ -1,8 +1,12 @@
 """Keeping what has been measured so far, so that an interrupted calibration can go on."""
 
+import functools
 import hashlib
+import inspect
 import itertools
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,6 +32,34 @@ def digest_of(calls: list[Call], options: object) -> str:
 
     parts = itertools.chain([repr(options).encode()], sorted(map(of_call, calls)))
     return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def source_of(given: object) -> object:
+    """What tells the user's function or object from another, or from itself before an edit.
+
+    That is its place in its file, all of that file, and the numbers and texts that it holds.
+    """
+    if given is None or isinstance(given, str):
+        return given
+    if isinstance(given, functools.partial):
+        return source_of(given.func), _plain([*given.args, *given.keywords.values()])
+    if inspect.ismethod(given):
+        return source_of(given.__func__), source_of(given.__self__)
+    held = list(getattr(given, "__dict__", {}).values())
+    if inspect.isfunction(given):
+        held += inspect.getclosurevars(given).nonlocals.values()
+        # Code that was typed in has no file.
+        held += [given.__code__.co_code, *given.__code__.co_names, *given.__code__.co_consts]
+        held += given.__defaults__ or ()
+    defined: Any = given if inspect.isroutine(given) else type(given)
+    with suppress(OSError, TypeError):
+        lines, line_number = inspect.findsource(defined)
+        held += [*lines, line_number]
+    return defined.__qualname__, _plain(held)
+
+
+def _plain(values: list[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, int | float | str | bytes)]
 
 
 def resumed(fresh: Calibration, path: PathLike | None) -> Calibration:

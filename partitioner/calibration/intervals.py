@@ -62,11 +62,22 @@ def rough_change_of_answers(reaches: Sequence[Floats]) -> float:
     return max(float(count / len(every) / max(1, every[count - 1])), float((every <= 1).mean()))
 
 
-def change_of_means(values: Sequence[Floats]) -> Change:
-    """`values` has an array for each call, with that call's value once for each of its samples."""
+def change_of_means(values: Sequence[Floats], *, jumps: bool = False) -> Change:
+    """`values` has an array for each call, with that call's value once for each of its samples.
+
+    A value that `jumps`, as accuracy does, may have done so in no call, and then shows no spread.
+    So it also gets the margin of a count in which nothing was seen.
+    """
     mean, error = _mean_and_error(values)
-    half = _student(len(values), 0.975) * error
-    bound = mean + _student(len(values), _CONFIDENCE_FOR_MEANS) * error
+
+    def margin(confidence: float, confidence_of_count: float) -> float:
+        unseen = _share_quantile(1, sum(map(len, values)), confidence_of_count) if jumps else 0
+        return math.hypot(_student(len(values), confidence) * error, unseen)
+
+    half = margin(0.975, 0.975)
+    # A clear rise counts as a drop does. Otherwise a loss, given as the metric, would pass all.
+    size = -mean if mean + half < 0 else mean
+    bound = size + margin(_CONFIDENCE_FOR_MEANS, CHANCE_TO_SHOW)
     return Change(mean, mean - half, mean + half, max(bound, _LEAST_BOUND))
 
 

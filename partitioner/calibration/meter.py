@@ -2,6 +2,8 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from partitioner.calibration.intervals import ratio_interval
 from partitioner.core.calibration import Sending
 from partitioner.core.graph import Tensor
 from partitioner.hardware import clock_for
+from partitioner.introspection.sandbox import RandomState
 from partitioner.runtime import (
     Coder,
     Division,
@@ -30,17 +33,30 @@ class Meter:
         self._empty_bytes = wire.size_bytes(execution.encode(None, {}))
         # By tensor, and whether it is the gradient: the raw and sent bytes, and both times.
         self._notes: dict[tuple[str, bool], list[tuple[float, ...]]] = defaultdict(list)
+        self._random_state = RandomState()
 
     def values(self, division: Division, sent: Named) -> Named:
         """What arrives of the tensors."""
-        return self._pass(division, sent, sent, is_gradient=False)
+        with self._own_draws():
+            return self._pass(division, sent, sent, is_gradient=False)
 
     def gradients(self, division: Division, sent: Named, arrived: Named) -> Named:
         """What comes back of the gradients that the tensors which `arrived` have gathered."""
         sparse = self.coder.sparse_gradients(division, sent)
         found = {name: tensor.grad for name, tensor in arrived.items() if tensor.grad is not None}
         returned = without_discarded(found, arrived, sparse)
-        return with_discarded(self._pass(division, returned, sent, is_gradient=True), sent, sparse)
+        with self._own_draws():
+            passed = self._pass(division, returned, sent, is_gradient=True)
+        return with_discarded(passed, sent, sparse)
+
+    @contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """A codec that draws random numbers must not move the model's dropout off the reference."""
+        of_the_model = RandomState()
+        self._random_state.restore()
+        yield
+        self._random_state = RandomState()
+        of_the_model.restore()
 
     def _pass(self, division: Division, named: Named, whole: Named, *, is_gradient: bool) -> Named:
         codecs = self.coder.codecs(division)[is_gradient]

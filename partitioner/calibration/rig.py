@@ -22,6 +22,7 @@ from partitioner.runtime import (
     Division,
     Named,
     TracedWorkload,
+    backward,
 )
 from partitioner.tracing import Detour
 from partitioner.workloads import Call
@@ -115,8 +116,8 @@ class Rig:
             returned = meter.gradients(division, sent, arrived)
         else:
             returned = {name: t.grad for name, t in arrived.items() if t.grad is not None}
-        if returned:
-            torch.autograd.backward([sent[name] for name in returned], list(returned.values()))
+        # The data's inputs need no gradient here, even if the example's do.
+        backward((tensor, returned.get(n)) for n, tensor in sent.items() if tensor.requires_grad)
         with torch.no_grad():
             spent = {slot: known[slot].detach() for slot in division.result_slots}
             division.finish(begun, self._model, known | spent)

@@ -15,18 +15,23 @@ from partitioner.core.fits import Fit
 from partitioner.core.graph import Tensor
 from partitioner.core.profile import Mode
 from partitioner.execution import SMALLEST_ENCODED_BYTES
-from partitioner.runtime import Coder, Coding, TracedWorkload
+from partitioner.runtime import LOSSLESS, Coder, Coding, TracedWorkload
 from partitioner.wire import FAMILIES, FLOAT_BYTES, Codec, family_of, is_image
+from partitioner.workloads import Workload
 
-LOSSLESS = "lossless"
 # Where the search starts, for each family that has levels.
 STARTS = {family: kind.usual_level for family, kind in FAMILIES.items() if kind.levels}
 _FOR_IMAGES = ("uint8", "jpeg", "webp")
+# The default set's codecs that have no level.
+_UNNAMED = (LOSSLESS, "uint8")
 # The baseline that readers know is measured even where it cannot win.
 _BASELINE = "jpeg"
 # A rough trial takes about this many samples, and a fit takes as many others.
 _ROUGH_SAMPLES = 32
 _FEWEST_ROUGH_CALLS = 4
+# A transform does too well on the calls that it was fitted to. If those are more than this share
+# of all, it is measured on the others only.
+_MOST_FITTED_SHARE = 0.25
 # A bound is about half as much again as its change, so rough trials aim at this share of a budget.
 _ROUGH_AIM = 0.65
 # A rough change of up to this many times the budget may yet keep within it.
@@ -70,23 +75,21 @@ class Survey:
         self._rig = Rig(traced, mode, cut, keeps_heads=data.is_repeatable)
         division = self._rig.first
         crossing = {name: division.program.graph.tensors[int(name)] for name in division.up}
-        self._tensors = [
-            tensor
-            for tensor in crossing.values()
-            if tensor.dtype in FLOAT_BYTES
-            and tensor.size_bytes >= SMALLEST_ENCODED_BYTES
-            and not tensor.is_label
-        ]
+        self._floating = [t for t in crossing.values() if t.dtype in FLOAT_BYTES and not t.is_label]
+        self._tensors = [t for t in self._floating if t.size_bytes >= SMALLEST_ENCODED_BYTES]
+        self._images = [t for t in self._tensors if _is_an_image_input(t, traced.work)]
         self._exact = {crossing[name].name for name in division.exact if name in crossing}
-        self._has_gradients = mode == "training" and any(t.needs_gradient for t in self._tensors)
+        self._has_gradients = mode == "training" and any(t.needs_gradient for t in self._floating)
         samples = max(call.samples for call in data.calls)
         self._rough_count = max(_FEWEST_ROUGH_CALLS, _ROUGH_SAMPLES // samples)
+        self._fitted_count = min(self._rough_count, len(data.calls) // 2)
         self._rough: dict[Pair, Choice] = {}
 
     def choices(self, wanted: Sequence[Pair], budget: float, to_beat_bytes: float) -> list[Choice]:
         """Measure those of the `wanted` that suit this cut, and that could win.
 
-        There are none if no codec seems to send less than `to_beat_bytes` within the `budget`.
+        The search for levels is given up if none seems to send less than `to_beat_bytes` within
+        the `budget`. Codecs that the user has named with their level are still measured.
         """
         pairs = [self._with_gradient_level(p, budget) for p in wanted if self._prepare(p.value)]
         fixed = [pair for pair in pairs if pair.value not in STARTS]
@@ -96,8 +99,9 @@ class Survey:
         # A codec that cannot keep within the budget at all is no reason to pass over another.
         keeping = {p: sizes[p] for p in tried if tried[p].change.measured <= _NEAR_ENOUGH * budget}
         least_bytes = min(keeping.values(), default=math.inf)
-        if to_beat_bytes <= least_bytes and to_beat_bytes < math.inf:
-            return [self._measure(pair) for pair in fixed if pair.value in self._own]
+        if starts and to_beat_bytes <= least_bytes and to_beat_bytes < math.inf:
+            named = (self._measure(pair) for pair in fixed if pair.value not in _UNNAMED)
+            return [choice for choice in named if choice.tensors]
         step_bytes = min((keeping[p] for p in keeping if p.value == "step"), default=math.inf)
         found: list[Choice] = []
         for pair, start in starts.items():
@@ -154,17 +158,19 @@ class Survey:
             self._say("fitting a transform")
             tensors = [t for t in self._tensors if t.name not in self._exact]
             tensors = [t for t in tensors if "matrix" not in self.fits.get(t.name, {})]
-            last = calls[-self._rough_count :]
+            last = calls[-self._fitted_count :]
             for name, fit in fitting.transforms(self._rig, self._data.gauge, last, tensors).items():
                 self.fits[name] = self.fits.get(name, {}) | fit
         return bool(self._suited(codec))
 
     def _suited(self, codec: str) -> list[Tensor]:
         family = family_of(codec)
-        if family == LOSSLESS or codec in self._own:
+        if codec in self._own:
+            return self._floating  # It may be there for privacy, so it gets the smallest too.
+        if family == LOSSLESS:
             return self._tensors
         if family in _FOR_IMAGES:
-            return [t for t in self._tensors if t.producer is None and is_image(t.shape or ())]
+            return self._images
         rounded = [t for t in self._tensors if t.name not in self._exact]
         if family == "transform":
             return [t for t in rounded if "matrix" in self.fits.get(t.name, {})]
@@ -188,15 +194,16 @@ class Survey:
         values = {t.name: LOSSLESS for t in self._tensors}
         values |= {t.name: pair.value for t in self._suited(pair.value)}
         gradients = {
-            t.name: LOSSLESS
-            if t.name in self._exact and pair.gradient not in self._own
-            else pair.gradient
-            for t in self._tensors
-            if self._has_gradients and t.needs_gradient
+            t.name: self._gradient_codec(t, pair.gradient)
+            for t in self._floating
+            if self._has_gradients and t.needs_gradient and t.name in values
         }
         coder = Coder(Coding(codecs=values, gradient_codecs=gradients, fits=self.fits), self._own)
         meter = Meter(coder, self._device)
         calls, references, gauge, _ = self._data
+        is_fitted = family_of(pair.value) == "transform"
+        if is_fitted and self._fitted_count > _MOST_FITTED_SHARE * len(calls):
+            calls = calls[: -self._fitted_count]
         observed: list[Floats] = []
         with self._rig.afresh():
             for number, call in enumerate(calls[:count]):
@@ -207,12 +214,28 @@ class Survey:
                     output = self._rig.output(call, meter)
                     observed.append(gauge.compare(references[number], output, call))
         tensors = []
-        for tensor in self._tensors:
+        for tensor in self._floating:
             sending = functools.partial(meter.sending, tensor)
-            if value := sending(values[tensor.name], is_gradient=False):
+            if value := sending(values.get(tensor.name, ""), is_gradient=False):
                 gradient = sending(gradients.get(tensor.name, ""), is_gradient=True)
                 tensors.append(CodedTensor(tensor.name, value, gradient))
         return observed, tuple(tensors)
+
+    def _gradient_codec(self, tensor: Tensor, wanted: str) -> str:
+        """An input's gradient reaches no weight, so the change would not show its rounding."""
+        is_exact = tensor.name in self._exact or tensor.producer is None
+        return LOSSLESS if is_exact and wanted not in self._own else wanted
+
+
+def _is_an_image_input(tensor: Tensor, work: Workload) -> bool:
+    """Three axes are one image only in a list, as a detector's are, or if there is no batch.
+
+    A batch of one or three sequences has the same shape, and any other batch of them has not.
+    """
+    shape = tensor.shape or ()
+    has_lists = any(isinstance(own, list | tuple) for own in (*work.args, *work.kwargs.values()))
+    is_sequence = len(shape) == 3 and work.batched and not has_lists
+    return tensor.producer is None and is_image(shape) and not is_sequence
 
 
 def _at(pair: Pair, level: float) -> Pair:

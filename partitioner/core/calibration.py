@@ -48,6 +48,10 @@ class Change(msgspec.Struct, frozen=True):
     high: float
     bound: float
 
+    def __post_init__(self) -> None:
+        if not self.bound >= max(0, self.measured):
+            raise PartitionerError("A change's bound is below 0, or below what was measured.")
+
 
 class Sending(msgspec.Struct, frozen=True):
     """One tensor of the example's size, or its gradient, through one codec.
@@ -109,7 +113,7 @@ class Basis(msgspec.Struct, frozen=True):
     weights: tuple[float, ...]
 
     def has_weights(self, summary: tuple[float, ...]) -> bool:
-        """Whether `summary` is that of the same weights."""
+        """Whether `summary` is that of the same weights. An older file's has fewer numbers."""
         pairs = zip(self.weights, summary, strict=False)
         return all(math.isclose(own, other, abs_tol=_SAME_WEIGHTS) for own, other in pairs)
 

@@ -13,7 +13,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.graph import Count, Tensor
-from partitioner.core.units import format_dtype
+from partitioner.core.units import format_dtype, format_shape
 from partitioner.introspection import internals
 from partitioner.wire import FLOAT_BYTES, PLAIN, BuiltIn, Codec, Precision
 
@@ -36,10 +36,27 @@ class Encoded(msgspec.Struct, tag=True, array_like=True):
         if isinstance(codec, Precision):
             values = codec.decode({name: t.to(device) for name, t in parts.items()}, self.shape)
         else:
-            arrays = {name: part.numpy() for name, part in parts.items()}
-            values = _from_numpy(codec.decode(arrays, self.shape))
+            values = self._decode_on_the_host(codec, parts)
         tensor: torch.Tensor = values.to(device, getattr(torch, self.dtype)).reshape(self.shape)
         return tensor.detach()
+
+    def _decode_on_the_host(self, codec: Codec, parts: Parts) -> torch.Tensor:
+        arrays = {name: part.numpy() for name, part in parts.items()}
+        try:
+            values = _from_codec(codec.decode(arrays, self.shape), codec).reshape(self.shape)
+        except Exception as error:
+            if isinstance(codec, BuiltIn):
+                raise
+            raise PartitionerError(
+                f"The codec {codec.name} failed to decode {format_shape(self.shape)} values: "
+                f"{first_line(error)}"
+            ) from error
+        if self.dtype == "float16":
+            # A value near the largest may have been rounded up past it.
+            largest = torch.finfo(torch.float16).max
+            values = values.float()
+            values = torch.where(values.isinf(), values, values.clamp(-largest, largest))
+        return values
 
 
 class Quantized(msgspec.Struct, tag=True, array_like=True):
@@ -103,14 +120,19 @@ def as_numpy(tensor: torch.Tensor) -> Any:
     return values
 
 
-def _from_numpy(array: Any) -> torch.Tensor:
+def _from_codec(array: Any, codec: Codec) -> torch.Tensor:
+    """The user's codec may fill the same array again for the next tensor, so that is copied."""
+    if not isinstance(codec, BuiltIn):
+        array = np.asarray(array).copy()
     return torch.from_numpy(np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
 
 
 def _encode_on_the_host(tensor: torch.Tensor, codec: Codec) -> Parts | None:
     try:
         parts = codec.encode(as_numpy(tensor))
-        return None if parts is None else {name: _from_numpy(own) for name, own in parts.items()}
+        if parts is None:
+            return None
+        return {str(name): _from_codec(own, codec) for name, own in parts.items()}
     except Exception as error:
         raise PartitionerError(
             f"The codec {codec.name} failed to make a dict of numpy arrays: {first_line(error)}"

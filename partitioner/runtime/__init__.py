@@ -4,8 +4,8 @@ from .agreement import weights_summary
 from .client.client import Client
 from .client.plans import coder_for
 from .client.remote import RemoteModel, connect
-from .coding import Coder, own_codecs, with_discarded, without_discarded
-from .division import Division, Named
+from .coding import LOSSLESS, Coder, own_codecs, with_discarded, without_discarded
+from .division import Division, Named, backward
 from .protocol import Coding
 from .server.server import Server
 from .traced import TracedWorkload

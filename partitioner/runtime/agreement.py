@@ -47,9 +47,11 @@ def fingerprint(model: nn.Module) -> Weights:
 
 
 def weights_summary(weights: Weights) -> tuple[float, ...]:
-    """A few numbers, in which every tensor has an equal say."""
-    shares = [np.array(mark.sums) / mark.norm for mark in weights.marks.values() if mark.norm]
-    return tuple(np.sum([np.zeros(_PARTS), *shares], axis=0).tolist())
+    """A few numbers, in which every tensor has an equal say. The last is for their scales."""
+    marks = [mark for mark in weights.marks.values() if mark.norm]
+    shares = np.sum([np.zeros(_PARTS), *(np.array(m.sums) / m.norm for m in marks)], axis=0)
+    scale = sum(math.log(mark.norm) for mark in marks) / math.sqrt(len(marks) or 1)
+    return (*shares.tolist(), scale)
 
 
 def _mark(tensor: torch.Tensor) -> Mark:

@@ -1,6 +1,7 @@
 """Which codec each tensor and each gradient crosses with. Both sides work that out alike."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +23,7 @@ from partitioner.wire import (
     precision_named,
 )
 
+LOSSLESS = "lossless"
 # The autograd nodes of operations through which a zero is still a ReLU's zero.
 _HANDING_ON_ZEROS = ("MaxPool", "ViewBackward", "PermuteBackward", "TransposeBackward")
 
@@ -53,6 +55,7 @@ class Coder:
         self.known = {codec.key: codec for codec in used}
         self._chosen: WeakKeyDictionary[Division, tuple[dict[str, Codec], dict[str, Codec]]]
         self._chosen = WeakKeyDictionary()
+        self._tried: WeakKeyDictionary[Division, dict[str, bool]] = WeakKeyDictionary()
 
     def _find(self, name: str, fit: Fit | None) -> Codec:
         if name in self._own:
@@ -89,7 +92,9 @@ class Coder:
         tensor = division.program.graph.tensors[int(name)]
         if name in division.up and tensor.name in table:
             return table[tensor.name]
-        codec = table.get(EVERY_TENSOR, self.precision)
+        # On another path a plan's tensors may have other names, and the user's codec still applies.
+        own = (c for c in table.values() if name in division.up and not isinstance(c, BuiltIn))
+        codec = table.get(EVERY_TENSOR) or next(own, self.precision)
         if not codec.changes_values:
             return codec
         if isinstance(codec, BuiltIn):
@@ -110,15 +115,37 @@ class Coder:
             if tensor.requires_grad
             and for_values[name].keeps_zeros
             and for_gradients[name].takes_sparse_gradients
-            and _comes_from_a_relu(tensor)
+            and self._has_a_relus_zeros(division, name, tensor)
         ]
 
+    def _has_a_relus_zeros(self, division: Division, name: str, tensor: torch.Tensor) -> bool:
+        """Trying that takes as long as a backward pass, so it is done once for each tensor."""
+        if not (nodes := _nodes_back_to_a_relu(tensor)):
+            return False
+        tried = self._tried.setdefault(division, {})
+        if name not in tried:
+            tried[name] = _discards_at_zeros(nodes, tensor)
+        return tried[name]
 
-def _comes_from_a_relu(tensor: torch.Tensor) -> bool:
-    node = tensor.grad_fn
-    while node is not None and node.name().startswith(_HANDING_ON_ZEROS):
-        node = node.next_functions[0][0]
-    return node is not None and node.name() == "ReluBackward0"
+
+def _nodes_back_to_a_relu(tensor: torch.Tensor) -> list[Any]:
+    """Autograd's nodes from the tensor to the ReLU that it comes from, or none if it does not."""
+    nodes: list[Any] = [tensor.grad_fn]
+    while nodes[-1] is not None and nodes[-1].name().startswith(_HANDING_ON_ZEROS):
+        nodes.append(nodes[-1].next_functions[0][0])
+    return nodes if nodes[-1] is not None and nodes[-1].name() == "ReluBackward0" else []
+
+
+def _discards_at_zeros(nodes: list[Any], tensor: torch.Tensor) -> bool:
+    """Whether nothing is left of a gradient of 1 at each zero, after those nodes.
+
+    Autograd does not see a write such as `x.data.round_()`, which makes zeros of its own.
+    """
+    with torch.no_grad():
+        gradient = (tensor == 0).to(tensor.dtype)
+        for node in nodes:
+            gradient = node(gradient)
+    return not gradient.any()
 
 
 def without_discarded(gradients: Named, tensors: Named, sparse: Collection[str]) -> Named:

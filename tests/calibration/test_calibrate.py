@@ -83,12 +83,14 @@ def test_every_choice_sends_and_changes_just_what_a_served_split_does(
         for choice in calibration.choices:
             plan_for(choice, calibration, profile).save(tmp_path / "plan.json")
             plan = pt.load(tmp_path / "plan.json")
+            # The last third is what a transform was fitted to.
+            count = 64 if choice.codec.startswith("transform") else 96
+            batches = images()[:count].split(4)
             with pt.connect(server.address, classifier(), at=plan) as remote:
-                calls = [
-                    (remote(x).argmax(1), remote.last_call.up_bytes) for x in images().split(4)
-                ]
+                calls = [(remote(x).argmax(1), remote.last_call.up_bytes) for x in batches]
             found, sent_bytes = zip(*calls, strict=True)
-            assert (torch.cat(found) != answers).double().mean() == pytest.approx(plan.change)
+            changed = torch.cat(found) != answers[:count]
+            assert changed.double().mean() == pytest.approx(plan.change)
             assert choice.change.low <= plan.change <= min(choice.change.high, choice.change.bound)
             # The rest is the request's own header.
             assert 0 < np.mean(sent_bytes) - plan.up_bytes < 400

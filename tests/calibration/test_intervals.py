@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from partitioner.calibration import intervals, ladders
+from partitioner.calibration.gauges import MetricDrop, RelativeError
 from partitioner.core.calibration import Basis, Change, Choice
 from partitioner.core.errors import PartitionerError
 from partitioner.wire import FAMILIES
@@ -68,6 +69,27 @@ def test_the_interval_of_a_mean_is_students():
     expected = stats.ttest_1samp(values, 0).confidence_interval()
     assert (change.measured, change.low, change.high) == pytest.approx((values.mean(), *expected))
     assert change.bound > change.high
+
+
+@pytest.mark.parametrize("lost", [0, 1, 3])
+def test_a_metric_that_counts_is_bounded_no_lower_than_its_count(lost):
+    drops = (np.arange(920) < lost).astype(float)
+    change = MetricDrop(max).change(list(drops[:, None]))
+    expected = stats.binomtest(lost, 920, alternative="less").proportion_ci(0.9).high
+    assert 0.999 * expected <= change.bound < 1.2 * expected
+
+
+def test_an_output_with_decisions_may_jump_although_it_has_not():
+    errors = list(np.full((32, 1), 1e-4))
+    assert RelativeError(jumps=False).change(errors).bound == pytest.approx(1e-4)
+    assert RelativeError(jumps=True).change(errors).bound == pytest.approx(
+        1e-4 + 1 - 0.1 ** (1 / 32)
+    )
+
+
+def test_a_loss_that_is_given_as_the_metric_does_not_pass_every_codec():
+    drops = np.random.default_rng(0).normal(0.3, 0.05, (40, 1))
+    assert MetricDrop(max).change(list(-drops)).bound == MetricDrop(max).change(list(drops)).bound
 
 
 @pytest.mark.parametrize(

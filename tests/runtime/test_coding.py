@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.wire import codec_named, connection
+from partitioner import execution
+from partitioner.core.fits import Packed
+from partitioner.wire import codec_named, connection, fit_transform, gather
 from tests.splitting import assert_same_training
 
 
@@ -27,6 +30,16 @@ class TopK(pt.Codec):
         values = np.zeros(np.prod(shape), np.float32)
         values[parts["places"]] = parts["values"]
         return values
+
+
+class Blank(pt.Codec):
+    name = "blank"
+
+    def encode(self, values):
+        return {}
+
+    def decode(self, parts, shape):
+        return np.zeros(shape)
 
 
 def by_hand(codec, tensor):
@@ -113,6 +126,71 @@ def test_a_zero_from_anything_else_keeps_its_gradient():
     assert_same_training(found, expected, small().model.state_dict())
 
 
+def test_a_zero_that_autograd_did_not_see_being_made_keeps_its_gradient():
+    class RoundedPool(nn.Module):
+        def forward(self, x):
+            x = F.max_pool2d(x, 2)
+            x.data.round_()
+            return x
+
+    def build():
+        work = small()
+        work.model[2] = RoundedPool()
+        return work
+
+    with pt.Server(build()) as server:
+        found, _ = train(server.address, build(), "2", codec="lossless", gradient_codec="lossless")
+    assert_same_training(found, train_by_hand(build(), [3]), build().model.state_dict())
+
+
+def through(codecs, **tensors):
+    message = gather(execution.encode(None, tensors, codecs))
+    known = {codec.key: codec for codec in codecs.values()}
+    return execution.decode(message, Any, "cpu", lambda _: known)[1]
+
+
+def test_a_users_codec_may_use_unsigned_parts_and_fill_the_same_arrays_again():
+    class Thrifty(pt.Codec):
+        name = "thrifty"
+        sent = torch.zeros(4, dtype=torch.uint16).numpy()
+        made = torch.zeros(4).numpy()
+
+        def encode(self, values):
+            self.sent[:] = values
+            return {"values": self.sent}
+
+        def decode(self, parts, shape):
+            self.made[:] = parts["values"]
+            return self.made
+
+    tensors = {"a": torch.arange(4.0), "b": torch.full((4,), 60000.0)}
+    assert_close(through(dict.fromkeys(tensors, Thrifty()), **tensors), tensors)
+
+
+def test_a_users_codec_that_cannot_decode_is_named():
+    class Short(Blank):
+        def decode(self, parts, shape):
+            return np.zeros(3)
+
+    with pytest.raises(pt.PartitionerError, match="blank failed to decode 2x2 values"):
+        through({"a": Short()}, a=torch.zeros(2, 2))
+
+
+def test_a_half_near_its_limit_is_not_rounded_up_to_infinity():
+    tensor = torch.full((1, 512), 65000.0, dtype=torch.float16)
+    assert through({"a": codec_named("signs:4")}, a=tensor)["a"].eq(65504).all()
+    tensor[0, 0] = torch.inf
+    assert torch.equal(through({"a": codec_named("signs:4")}, a=tensor)["a"], tensor)
+
+
+def test_transforms_that_differ_only_in_their_mean_are_told_apart():
+    a = torch.randn(200, 8, generator=torch.Generator().manual_seed(0))
+    fit = fit_transform(a.numpy().T, None, 1)
+    moved = fit | {"mean": Packed.of(fit["mean"].array() + 5)}
+    codecs = {"a": codec_named("transform:0.01", fit), "b": codec_named("transform:0.01", moved)}
+    assert_close(through(codecs, a=a, b=a + 5), {"a": a, "b": a + 5}, atol=0.05, rtol=0)
+
+
 def test_rounded_training_stays_near_in_far_fewer_bytes(server):
     plain, plain_record = train(server.address, small(), "1")
     found, record = train(
@@ -129,15 +207,6 @@ def test_a_server_runs_only_the_codecs_that_it_was_started_with():
 
 
 def test_a_users_codec_is_not_passed_over_for_a_small_or_raw_tensor():
-    class Blank(pt.Codec):
-        name = "blank"
-
-        def encode(self, values):
-            return {}
-
-        def decode(self, parts, shape):
-            return np.zeros(shape)
-
     model = nn.Linear(3, 2).eval()
     x = torch.ones(1, 3)
     with (

@@ -9,7 +9,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.units import format_bytes
 from partitioner.hardware import choose_device
 from partitioner.runtime.agreement import weights_summary
-from partitioner.runtime.coding import Coder, own_codecs
+from partitioner.runtime.coding import LOSSLESS, Coder, own_codecs
 from partitioner.runtime.division import Division
 from partitioner.runtime.protocol import EVERY_TENSOR, Coding, Weights
 from partitioner.wire import PLAIN, Codec, Precision, codec_named
@@ -44,7 +44,9 @@ def coder_for(
 
     def table(planned: dict[str, str], given: str | Codec | None) -> dict[str, str]:
         name = given.name if isinstance(given, Codec) else given
-        if name is None or name in planned.values():
+        # What a plan's codec does not suit goes losslessly, which does not make that its codec.
+        chosen = set(planned.values()) - {LOSSLESS} or set(planned.values())
+        if name is None or name in chosen:
             return planned
         return {EVERY_TENSOR: name if name in known else codec_named(name).name}
 
@@ -71,7 +73,8 @@ def _check_calibrated(plan: Plan, division: Division, weights: Weights) -> None:
 
     Training goes on from any weights, so only inference is held to the calibration's.
     """
-    assert plan.calibrated_on and plan.compression
+    if not (plan.calibrated_on and plan.compression):
+        raise PartitionerError("The plan does not say what it was calibrated on. Plan again.")
     if division.traced.mode != plan.mode:
         raise PartitionerError(
             f"The plan's codecs were calibrated for {plan.mode}. Plan for {division.traced.mode}, "

@@ -37,14 +37,19 @@ class Transform(Rounding):
         super().__init__(level, fit)
         if len(self.fit) < len(self.fit_keys):
             raise PartitionerError(
-                "The codec transform is fitted by a calibration. Connect with a plan that has it."
+                "The codec transform is fitted by a calibration, and never to gradients. Connect "
+                "with a plan that has it; if the plan names it, calibrate and plan again."
             )
-        self._side = int(self.fit["side"].array().item())
+        side, unit = (self.fit[key].array().item() for key in ("side", "unit"))
+        is_finite = all(np.isfinite(own.array()).all() for own in self.fit.values())
+        if not (is_finite and side >= 1 and unit > 0):
+            raise PartitionerError("What the transform was fitted to is damaged. Calibrate again.")
+        self._side = int(side)
         self._mean = self.fit["mean"].array().reshape(-1, 1)
         size = len(self._mean)
         if size > MOST_COMPONENTS:
             raise PartitionerError(f"A transform has at most {MOST_COMPONENTS} components.")
-        step = self.level * self.fit["unit"].array().item()
+        step = self.level * unit
         self._matrix = self.fit["matrix"].array().reshape(size, size).astype(np.float32) / step
         self._kept = max(1, int((self.fit["spreads"].array() > _NEGLIGIBLE * step).sum()))
         self._offset = self._matrix[: self._kept] @ self._mean
@@ -52,7 +57,8 @@ class Transform(Rounding):
     @cached_property
     def key(self) -> str:
         """The name, and what tells this transform from that of another tensor."""
-        return f"{self.name}@{hashlib.sha256(self.fit['matrix'].data).hexdigest()[:8]}"
+        fitted = b"".join(self.fit[key].data for key in self.fit_keys)
+        return f"{self.name}@{hashlib.sha256(fitted).hexdigest()[:8]}"
 
     @cached_property
     def _inverse(self) -> Array:
