@@ -29,6 +29,8 @@ _MOST_NEAREST = 100
 # A rough estimate goes by at least this many.
 _FEWEST_NEAREST = 6
 _CONFIDENCE_FOR_ANSWERS = 0.95
+# Fewer answers are gone by if they show this surely that the spread is not even.
+_CONFIDENCE_FOR_CROWDS = 0.99
 # Means have only their own spread to go by, so luck is given less room.
 _CONFIDENCE_FOR_MEANS = 0.99
 # The bound of a codec that rounds is above 0, even if no change was seen.
@@ -46,9 +48,22 @@ def change_of_answers(reaches: Sequence[Floats]) -> Change:
     tenth = every[math.ceil(_NEAREST_SHARE * len(every)) - 1]
     independent = _effective_count([own <= tenth for own in reaches])
     share = min(_NEAREST_SHARE, _MOST_NEAREST / independent)
-    reach = every[math.ceil(share * len(every)) - 1]
-    if 1 < reach < math.inf:
-        bound = _share_quantile(share * independent, independent, _CONFIDENCE_FOR_ANSWERS) / reach
+
+    def reach_of(part: float) -> float:
+        return float(every[math.ceil(part * len(every)) - 1])
+
+    def limit(part: float, probability: float) -> float:
+        """A limit on the change, going by that part of the answers which is nearest."""
+        within = _share_quantile(part * independent, independent, probability)
+        return within / max(1, reach_of(part))
+
+    if 1 < reach_of(share) < math.inf:
+        even = limit(share, _CONFIDENCE_FOR_ANSWERS)
+        # A few samples with a far larger error than the rest crowd the nearest reaches.
+        crowded = (
+            share / k for k in (2, 4, 8) if limit(share / k, 1 - _CONFIDENCE_FOR_CROWDS) > even
+        )
+        bound = max([even, *(limit(part, _CONFIDENCE_FOR_ANSWERS) for part in crowded)])
     else:
         # Many answers changed, or they have no scores. Either way only the count can tell.
         bound = _share_quantile(measured * count + 1, count, CHANCE_TO_SHOW)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 from partitioner.core.errors import PartitionerError
 
@@ -115,7 +116,7 @@ def format_rate(rate_bps: float) -> str:
 
 def format_share(fraction: float) -> str:
     """Such as `0.4%`, with up to two significant digits."""
-    return f"{float(f'{100 * fraction:.2g}') + 0:g}%"
+    return f"{Decimal(f'{100 * fraction + 0:.2g}'):f}%"
 
 
 def format_shape(shape: Iterable[int]) -> str:

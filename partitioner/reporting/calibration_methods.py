@@ -36,9 +36,10 @@ _INTERVAL_OF_ANSWERS = (
     "that interval. Each answer has a reach, the factor by which the error in its scores would "
     "have to grow to change it. The bound is the one-sided 95% upper limit on the share of answers "
     "within the reach of the nearest tenth (or the nearest 100 independent ones, if fewer), "
-    "divided by that reach, which assumes that small leads are spread evenly. Where answers have "
-    "no scores, or all of those nearest changed, it is the one-sided 90% upper limit from the "
-    "count alone. It is never below the measured share."
+    "divided by that reach, which assumes that small leads are spread evenly. If the nearest half, "
+    "quarter or eighth of those contradicts that at the 99% level, the bound is the same limit for "
+    "them. Where answers have no scores, or all of those nearest changed, it is the one-sided "
+    "90% upper limit from the count alone. It is never below the measured share."
 )
 _INTERVAL_OF_MEANS = (
     "A mean change has a 95% Student's t interval from the spread between calls, and its bound is "

@@ -7,9 +7,9 @@ from common import DATA, heading, row
 import partitioner as pt
 from partitioner.workloads import calls_in
 
-CUTS = ["transformer.h.0", "transformer.h.2", "transformer.h.4"]
+CUTS = ["transformer.h.0", "transformer.h.3"]
 # Of 128 tokens each.
-WINDOWS = 48
+WINDOWS = 32
 
 
 def main():

@@ -130,3 +130,14 @@ def test_a_level_gets_no_lower_bound_than_a_finer_one():
     measured = {level: Choice("", (), Change(0, 0, 0, bound)) for level, bound in bounds.items()}
     guarded = ladders.guarded(FAMILIES["jpeg"].levels, measured)
     assert {q: c.change.bound for q, c in guarded.items()} == {100: 0.001, 99: 0.02, 95: 0.02}
+
+
+def test_the_bound_mostly_holds_where_a_few_samples_have_a_far_larger_error():
+    rng = np.random.default_rng(0)
+
+    def draw(count):
+        return reaches(rng, count, np.where(rng.random(count) < 0.03, 30, 0.1))
+
+    change = (draw(10**6) <= 1).mean()
+    bounds = [intervals.change_of_answers(list(draw(920)[:, None])).bound for _ in range(100)]
+    assert np.mean(np.array(bounds) >= change) > 0.7

@@ -208,3 +208,13 @@ def test_a_missing_package_names_its_extra(package, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(pt.PartitionerError, match=rf"split-partitioner\[{extra}\]"):
         pt.workload(f"{extra}:any")
+
+
+@pytest.mark.parametrize(
+    ("kind", "measure"), [("vit", "answers"), ("causal", "answers"), ("regressor", "error")]
+)
+def test_a_calibration_counts_the_answers_of_a_model_that_has_them(kind, measure):
+    work = pt.workload(saved(*CHECKPOINTS[kind]()), batch=2)
+    (example,) = work.args or [work.kwargs]
+    calibration = pt.calibrate(work, [example] * 16, codecs=["lossless"], max_change="10%")
+    assert calibration.basis.measure == measure
