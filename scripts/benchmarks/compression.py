@@ -98,7 +98,7 @@ class Served:
         return self.tested[plan.label]
 
     def latencies_s(self, plans):
-        """Each plan's median, in turns. All of the client's CPU time counts `SLOWNESS` times."""
+        """Each plan's median as it ran, and with the client's CPU time counted `SLOWNESS` times."""
         times_s = [[] for _ in plans]
         with ExitStack() as stack:
             remotes = []
@@ -110,8 +110,8 @@ class Served:
                 for remote, own in zip(remotes, times_s, strict=True):
                     start_s = time.process_time()
                     wall_s = seconds(lambda r=remote, x=photo: call(r, self.work, x))
-                    own.append(wall_s + (SLOWNESS - 1) * (time.process_time() - start_s))
-        return [statistics.median(own[1:]) for own in times_s]
+                    own.append((wall_s, wall_s + (SLOWNESS - 1) * (time.process_time() - start_s)))
+        return np.median(np.array(times_s)[:, 1:], axis=1).T
 
 
 def jpeg_plan(device, server, link, calibration):
@@ -126,12 +126,14 @@ def jpeg_plan(device, server, link, calibration):
 def compare(name, served, profile, calibration):
     """One row for each link, with and without a private input."""
     device = profile.scaled(SLOWNESS)
+    here = pt.Planner(profile, profile, calibration=calibration).problem
     for private, link in itertools.product(((), "input"), ("4g", "wifi")):
         plan = pt.plan(device, profile, link, calibration=calibration, private=private)
         plans = [plan, pt.plan(device, profile, link, private=private)]
         if not private:
             plans.append(jpeg_plan(device, profile, link, calibration))
-        own_s, plain_s, *jpeg_s = served.latencies_s(plans)
+        (as_run_s, *_), (own_s, plain_s, *jpeg_s) = served.latencies_s(plans)
+        unscaled_s = here.price(here.candidate_of(plan), plan.link).total_s
         change, sent_bytes = served.test(plan) if plan.compression else (0.0, 0.0)
         floor_s = own_s - plan.up_s - plan.packing_s
         cells = [name, link, "yes" if private else "no", plan.label, f"{sent_bytes / 1e3:.0f}"]
@@ -147,7 +149,9 @@ def compare(name, served, profile, calibration):
             "speedup": plain_s / own_s,
             "most": plain_s / floor_s,
             "change": change,
-            "step": abs(plan.total_s / own_s - 1),
+            "step as it ran": abs(unscaled_s / as_run_s - 1),
+            "step on the slower device": abs(plan.total_s / own_s - 1),
+            "predicted": plans[1].total_s / plan.total_s,
             "bytes": abs(plan.up_bytes / sent_bytes - 1) if sent_bytes else 0.0,
         }
 
@@ -197,9 +201,10 @@ def main():
         row(*cells)
     every = {key: [own[key] for own in results] for key in results[0]}
     print(f"\nSpeed-up, geometric mean: {statistics.geometric_mean(every['speedup']):.2f}×")
+    print(f"Predicted: {statistics.geometric_mean(every['predicted']):.2f}×")
     print(f"With no bytes to send and no codec: {statistics.geometric_mean(every['most']):.2f}×")
     print(f"Changed: mean {statistics.mean(every['change']):.2%}, most {max(every['change']):.1%}")
-    for key in ("bytes", "step"):
+    for key in ("bytes", "step as it ran", "step on the slower device"):
         errors = every[key]
         print(f"Error of the {key}: median {statistics.median(errors):.1%}, most {max(errors):.1%}")
 

@@ -169,6 +169,14 @@ def test_shipped_profiles_open_by_name_and_plan_together():
     assert len(names) >= 28
     for name in names:
         profile = pt.load(name)
-        other = pt.load(f"{names[0].partition('/')[0]}/{name.partition('/')[2]}")
+        other = pt.load(next(n for n in names if n.partition("/")[2] == name.partition("/")[2]))
         assert (profile.source, profile.scale) == ("measured", 1)
         assert pt.plan(profile, other, "wifi").status == "optimal"
+
+
+def test_the_shipped_calibration_wins_as_the_readme_says(cli):
+    profile = "epyc-pretrained/resnet50.a1_in1k-inference-b1"
+    question = [profile, profile, "--device-scale=20", "--link=4g", "--private=input"]
+    printed = cli("plan", *question, "--calibration=calibrations/resnet50.a1_in1k").out
+    readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
+    assert printed[: printed.index("The device is scaled")] in readme

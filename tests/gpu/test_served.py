@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import partitioner as pt
+from tests.calibration.test_calibrate import classifier, images, plan_for
 from tests.gpu.models import HABITS, awkward, build, node_names, reference
 from tests.splitting import fresh, tensors_in
 from tests.tracing.awkward import MODELS
@@ -153,3 +154,17 @@ def test_verify(name, mode, client):
         result = pt.verify(device, server, pt.Link("1Gbps"), **options)
     assert len(result.cuts) >= 3
     assert max(cut.output_error for cut in result.cuts) < 1e-4
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_plan_that_was_calibrated_on_a_gpu_changes_what_it_says(client):
+    calibration = pt.calibrate(classifier(), [images()], max_change="5%", cuts=["2"], device="cuda")
+    profile = pt.profile(classifier(), mode="inference", repeats=2, device="cpu")
+    plan = plan_for(max(calibration.choices, key=lambda c: c.change.bound), calibration, profile)
+    with (
+        pt.Server(classifier(), device="cuda") as server,
+        pt.connect(server.address, classifier(), at=plan, device=client) as remote,
+    ):
+        found = torch.cat([remote(x).argmax(1).cpu() for x in images().split(4)])
+    changed = (found != classifier().model(images()).argmax(1)).double().mean()
+    assert changed == pytest.approx(plan.change, abs=0.025)

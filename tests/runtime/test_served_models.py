@@ -135,7 +135,9 @@ def test_verify_never_calls_the_real_data_parallel(monkeypatch):
     expected = copy.deepcopy(work.model).eval()(*work.args)
     work = replace(work, model=nn.Sequential(nn.DataParallel(work.model).cpu()))
     monkeypatch.setattr(nn.DataParallel, "forward", None)
-    bench = Bench(TracedWorkload(work, torch.device("cpu")), None, "", {}, 1)
+    bench = Bench(
+        TracedWorkload(work, torch.device("cpu")), None, "", {}, 1, [], [(work.args, {}, None)]
+    )
     assert_close(bench._expected, [expected])
     assert "forward" not in vars(work.model[0])
 

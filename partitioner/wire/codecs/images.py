@@ -142,7 +142,8 @@ class ImageFiles(Pixels):
             with Image.open(io.BytesIO(file.tobytes()), formats=[self.file_format]) as image:
                 if image.size != (width, height):
                     raise ValueError("an image has another size than its tensor")
-                target[...] = image.convert("RGB" if channels == 3 else "L").split()
+                bands = image.convert("RGB" if channels == 3 else "L").split()
+                target[...] = list(map(np.asarray, bands))
         return pixels
 
 
