@@ -9,10 +9,12 @@ import pytest
 import torch
 import zstandard
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 import partitioner as pt
 from partitioner.execution import decode, encode
 from partitioner.wire import FAMILIES, as_vectors, codec_named, fit_range, fit_transform, gather
+from partitioner.wire.codecs import blas
 from partitioner.wire.codecs.entropy import Expansion, compress, read_rows, write_rows
 
 SHAPES = [(700,), (3, 300), (2, 20, 48), (2, 6, 9, 10), (1, 200, 1, 1), (1, 2, 3, 8, 8), (300, 1)]
@@ -268,3 +270,14 @@ def test_every_level_has_a_name_that_gives_it_back():
     for family, kind in FAMILIES.items():
         for level in kind.levels if family != "transform" else ():
             assert codec_named(f"{family}:{level:g}").level == level
+
+
+def test_numpys_products_get_one_thread_within_a_codec_and_their_own_number_back():
+    def counts():
+        return {own["num_threads"] for own in blas._libraries().info()}
+
+    with threadpool_limits(2, user_api="blas"):
+        before = counts()
+        with blas.on_one_thread():
+            assert counts() <= {1}
+        assert counts() == before

@@ -14,6 +14,7 @@ import numpy as np
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.fits import Fit, Packed
+from partitioner.wire.codecs.blas import on_one_thread
 from partitioner.wire.codecs.codec import Array
 from partitioner.wire.codecs.entropy import Expansion, read_rows, write_rows
 from partitioner.wire.codecs.rounding import Rounding, Unfit, as_integers
@@ -52,7 +53,8 @@ class Transform(Rounding):
         step = self.level * unit
         self._matrix = self.fit["matrix"].array().reshape(size, size).astype(np.float32) / step
         self._kept = max(1, int((self.fit["spreads"].array() > _NEGLIGIBLE * step).sum()))
-        self._offset = self._matrix[: self._kept] @ self._mean
+        with on_one_thread():
+            self._offset = self._matrix[: self._kept] @ self._mean
 
     @cached_property
     def key(self) -> str:
@@ -69,14 +71,16 @@ class Transform(Rounding):
         vectors = as_vectors(values, self._side)
         if vectors is None or len(vectors) != len(self._mean):
             raise Unfit
-        components = self._matrix[: self._kept] @ vectors
+        with on_one_thread():
+            components = self._matrix[: self._kept] @ vectors
         components -= self._offset
         return write_rows(as_integers(np.rint(components, out=components)))
 
     def read(self, source: Expansion, shape: Sequence[int]) -> Array:
         values = np.empty(shape, np.float32)
         components = read_rows(source, self._kept, values.size // len(self._mean))
-        vectors = self._inverse @ components.astype(np.float32)
+        with on_one_thread():
+            vectors = self._inverse @ components.astype(np.float32)
         vectors += self._mean
         target = _by_vector(values, self._side)
         target[...] = vectors.reshape(target.shape)
@@ -99,6 +103,7 @@ def _by_vector(values: Array, side: int) -> Array:
     return squares.transpose(1, 3, 5, 0, 2, 4)
 
 
+@on_one_thread()
 def fit_transform(vectors: Array, gradients: Array | None, side: int) -> Fit:
     """The transform for `vectors` like these. `gradients` are those of the answer, in like form."""
     size = len(vectors)
