@@ -195,7 +195,8 @@ def _wanted(codecs: Sequence[Wanted], mode: Mode) -> tuple[list[Pair], dict[str,
 
 def _to_beat(result: Calibration, budget: float) -> float:
     """The least that an earlier cut than the next sends within the budget, the input's apart."""
-    inner = (choice for choice in result.choices if choice.cut != input_cut(result.graph))
+    at_the_input = input_cut(result.graph)
+    inner = (choice for choice in result.choices if choice.cut != at_the_input)
     return min((c.size_bytes for c in inner if c.change.bound <= budget), default=math.inf)
 
 

@@ -45,12 +45,12 @@ def change_of_answers(reaches: Sequence[Floats]) -> Change:
     low = _share_quantile(measured * count, count, 0.025) if measured else 0.0
     high = _share_quantile(measured * count + 1, count, 0.975)
 
-    tenth = every[math.ceil(_NEAREST_SHARE * len(every)) - 1]
-    independent = _effective_count([own <= tenth for own in reaches])
-    share = min(_NEAREST_SHARE, _MOST_NEAREST / independent)
-
     def reach_of(part: float) -> float:
         return float(every[math.ceil(part * len(every)) - 1])
+
+    tenth = reach_of(_NEAREST_SHARE)
+    independent = _effective_count([own <= tenth for own in reaches])
+    share = min(_NEAREST_SHARE, _MOST_NEAREST / independent)
 
     def limit(part: float, probability: float) -> float:
         """A limit on the change, going by that part of the answers which is nearest."""

@@ -40,10 +40,9 @@ class Meter:
         with self._own_draws():
             return self._pass(division, sent, sent, is_gradient=False)
 
-    def gradients(self, division: Division, sent: Named, arrived: Named) -> Named:
-        """What comes back of the gradients that the tensors which `arrived` have gathered."""
+    def gradients(self, division: Division, sent: Named, arrived: Named, found: Named) -> Named:
+        """What comes back of the gradients `found` for the tensors that `arrived`."""
         sparse = self.coder.sparse_gradients(division, sent)
-        found = {name: tensor.grad for name, tensor in arrived.items() if tensor.grad is not None}
         returned = without_discarded(found, arrived, sparse)
         with self._own_draws():
             passed = self._pass(division, returned, sent, is_gradient=True)
@@ -73,7 +72,7 @@ class Meter:
             passed |= execution.decode(gathered, Any, self._device, lambda _: self.coder.known)[1]
             decode_s = self._now_s() - start_s
             sizes = (whole[name].nbytes, len(gathered) - self._empty_bytes)
-            key = (division.program.graph.tensors[int(name)].name, is_gradient)
+            key = (division.described(name).name, is_gradient)
             self._notes[key].append((*sizes, encode_s, decode_s))
         return passed
 

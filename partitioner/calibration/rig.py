@@ -23,6 +23,7 @@ from partitioner.runtime import (
     Named,
     TracedWorkload,
     backward,
+    gradients,
 )
 from partitioner.tracing import Detour
 from partitioner.workloads import Call
@@ -81,7 +82,7 @@ class Rig:
         """The output, if the tail gets what `passage` makes of what the head sends."""
 
         def finish(division: Division, begun: execution.Call, made: Tensors) -> Any:
-            arrived = passage(division, {name: made[slot] for name, slot in division.up.items()})
+            arrived = passage(division, division.going_up(made))
             tensors = made | {division.up[name]: tensor for name, tensor in arrived.items()}
             results = begun.run(division.remote, self._model, tensors)
             return division.finish(
@@ -94,7 +95,7 @@ class Rig:
         """What the head sends, by the tensors' names. The tail does not run."""
 
         def named(division: Division, _: execution.Call, made: Tensors) -> Any:
-            sent = {name: made[slot] for name, slot in division.up.items()}
+            sent = division.going_up(made)
             return by_name(division, meter.values(division, sent) if meter else sent)
 
         with torch.no_grad():
@@ -106,16 +107,14 @@ class Rig:
     ) -> list[torch.Tensor]:
         assert division.loss_slot is not None
         self._model.zero_grad()
-        sent = {name: made[slot] for name, slot in division.up.items()}
+        sent = division.going_up(made)
         passed = meter.values(division, sent) if meter else {n: t.detach() for n, t in sent.items()}
         leaves = division.leaves(passed, division.up)
         known = begun.run(division.remote, self._model, made | leaves)
         known[division.loss_slot].backward()
-        arrived = {name: leaves[slot] for name, slot in division.up.items()}
+        returned = gradients(leaves, division.up)
         if meter:
-            returned = meter.gradients(division, sent, arrived)
-        else:
-            returned = {name: t.grad for name, t in arrived.items() if t.grad is not None}
+            returned = meter.gradients(division, sent, division.going_up(leaves), returned)
         # The data's inputs need no gradient here, even if the example's do.
         backward((tensor, returned.get(n)) for n, tensor in sent.items() if tensor.requires_grad)
         with torch.no_grad():
@@ -187,4 +186,4 @@ class Rig:
 
 def by_name(division: Division, named: Mapping[str, Any]) -> dict[str, Any]:
     """`named`, with the tensors' own names in place of those on the wire."""
-    return {division.program.graph.tensors[int(name)].name: own for name, own in named.items()}
+    return {division.described(name).name: own for name, own in named.items()}

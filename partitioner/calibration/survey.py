@@ -36,7 +36,7 @@ _MOST_FITTED_SHARE = 0.25
 _ROUGH_AIM = 0.65
 # A rough change of up to this many times the budget may yet keep within it.
 _NEAR_ENOUGH = 1.5
-# In training, the gradient's codec gets this share of that.
+# In training, the gradient's codec gets this share of what rough trials aim at.
 _GRADIENT_SHARE = 1 / 3
 # A codec is measured if it sends at most this many times what the cut's best one does.
 _WORTH_MEASURING = 1.6
@@ -74,7 +74,7 @@ class Survey:
         self._say = say
         self._rig = Rig(traced, mode, cut, keeps_heads=data.is_repeatable)
         division = self._rig.first
-        crossing = {name: division.program.graph.tensors[int(name)] for name in division.up}
+        crossing = {name: division.described(name) for name in division.up}
         self._floating = [t for t in crossing.values() if t.dtype in FLOAT_BYTES and not t.is_label]
         self._tensors = [t for t in self._floating if t.size_bytes >= SMALLEST_ENCODED_BYTES]
         self._images = [t for t in self._tensors if _is_an_image_input(t, traced.work)]

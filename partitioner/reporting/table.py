@@ -27,7 +27,7 @@ UNITS: dict[Kind, dict[str, float]] = {
     "joules": {"mJ": 1e-3, "J": 1.0},
 }
 _MISSING = "–"
-# A smaller share would be printed with an exponent.
+# A smaller share would be printed with a long run of zeros.
 _LEAST_SHARE = 1e-6
 
 

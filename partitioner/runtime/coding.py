@@ -89,7 +89,7 @@ class Coder:
         return self._chosen[division]
 
     def _choose(self, division: Division, table: Mapping[str, Codec], name: str) -> Codec:
-        tensor = division.program.graph.tensors[int(name)]
+        tensor = division.described(name)
         if name in division.up and tensor.name in table:
             return table[tensor.name]
         # On another path a plan's tensors may have other names, and the user's codec still applies.

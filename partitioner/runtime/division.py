@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.graph import Tensor
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_dtype, format_shape
@@ -52,7 +53,7 @@ class Division(Route):
         remote = set(self.remote.nodes)
         self.up = {str(tensor): program.slots[tensor] for tensor in self.remote.input_tensors}
         self.down = {str(tensor): program.slots[tensor] for tensor in self.remote.output_tensors}
-        self.labels = {name for name in self.up if graph.tensors[int(name)].is_label}
+        self.labels = {name for name in self.up if self.described(name).is_label}
         self.result_slots = [program.slots[tensor] for tensor in program.results]
         wanted = {*self.last.shapes, *program.output_shapes}
         self.shapes_down = sorted(slot for slot in wanted if program.maker(slot) in remote)
@@ -73,6 +74,14 @@ class Division(Route):
     def exact(self) -> set[str]:
         """What crosses as it is, either way, unless a calibration has measured a codec on it."""
         return {str(t) for t in exact_tensors(self.program.graph) | self.program.results}
+
+    def described(self, name: str) -> Tensor:
+        """What the graph says of the tensor that has this name on the wire."""
+        return self.program.graph.tensors[int(name)]
+
+    def going_up(self, tensors: Tensors) -> Named:
+        """Those of `tensors` that cross to the server, by their names on the wire."""
+        return {name: tensors[slot] for name, slot in self.up.items()}
 
     def _describe_the_servers_state(self) -> None:
         program = self.program
@@ -183,12 +192,11 @@ class Division(Route):
 
     def leaves(self, tensors: Named, slots: Mapping[str, int]) -> Tensors:
         """What arrived, by slot, on the device that the trace had it on, ready for gradients."""
-        described = self.program.graph.tensors
         values = self.program.values
         return {
             slot: tensors[name]
             .to(values[slot].device)
-            .requires_grad_(described[int(name)].needs_gradient)
+            .requires_grad_(self.described(name).needs_gradient)
             for name, slot in slots.items()
         }
 
@@ -197,10 +205,9 @@ class Division(Route):
 
         Which lengths fit is for the model's own layers to say, as it is in the unsplit model.
         """
-        graph = self.program.graph
         values = self.program.values
         if tensors.keys() != self.up.keys() or len(shapes) != len(self.remote.shapes):
-            expected = ", ".join(graph.tensors[int(name)].name for name in self.up)
+            expected = ", ".join(self.described(name).name for name in self.up)
             raise PartitionerError(f"This cut takes exactly these tensors: {expected}.")
         for name, slot in self.up.items():
             if tensors[name].dtype != values[slot].dtype and name not in self.labels:
@@ -214,7 +221,7 @@ class Division(Route):
 
     def unlike_the_example(self, tensors: Named) -> str:
         """A sentence for each tensor that arrived in another form than the example's."""
-        pairs = ((self.program.graph.tensors[int(name)], t) for name, t in tensors.items())
+        pairs = ((self.described(name), t) for name, t in tensors.items())
         return " ".join(
             f"{traced.name} arrived as {describe(tensor)}, not {traced.describe()}."
             for traced, tensor in pairs

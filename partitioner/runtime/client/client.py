@@ -259,7 +259,7 @@ class Client:
         request = self._request(
             division, shapes=shapes, tentative=call.tentative, logs=list(division.logs), **fields
         )
-        sent = {name: made[slot] for name, slot in division.up.items()}
+        sent = division.going_up(made)
         header, returned = yield from self._ask(division, request, sent)
         call.shapes.update(zip(division.shapes_down, header.shapes, strict=True))
         return returned
@@ -276,7 +276,7 @@ class Client:
         assert self._optimizer and division.loss_slot is not None
         updates = self._optimizer.begin_step(lr)
         made = call.run(division.head, self.model, division.placed(call))
-        sent = {name: made[slot] for name, slot in division.up.items()}
+        sent = division.going_up(made)
         sparse = self._coder.sparse_gradients(division, sent)
         returned = yield from self._forward(
             division, call, made, lr=lr, updates=updates, sparse=sparse

@@ -80,8 +80,7 @@ def _check_calibrated(plan: Plan, division: Division, weights: Weights) -> None:
             f"The plan's codecs were calibrated for {plan.mode}. Plan for {division.traced.mode}, "
             "or pass precision='fp32' to use its cut without them."
         )
-    graph = division.program.graph
-    sent = {graph.tensors[int(name)].name for name in division.up}
+    sent = {division.described(name).name for name in division.up}
     for coded in plan.compression.tensors:
         if coded.tensor not in sent:
             raise PartitionerError(
@@ -98,7 +97,7 @@ def _check_calibrated(plan: Plan, division: Division, weights: Weights) -> None:
 def _check_input_sizes(plan: Plan, division: Division, codec: Precision) -> None:
     sizes = dict(plan.options.input_bytes)
     for name in division.up:
-        tensor = division.program.graph.tensors[int(name)]
+        tensor = division.described(name)
         planned = sizes.get(tensor.name, None if tensor.is_label else sizes.get("input"))
         sent = tensor.size_bytes if name in division.exact else codec.sent_bytes(tensor)
         if tensor.producer is None and planned is not None and sent > planned:

@@ -328,9 +328,7 @@ class RemoteTail:
             request = Sample(
                 self.key, division.traced.mode, [tuple(shapes[s]) for s in division.remote.shapes]
             )
-            message = gather(
-                self.pack(request, {n: made[s] for n, s in division.up.items()}, division)
-            )
+            message = gather(self.pack(request, division.going_up(made), division))
             # The client's own tail gets what the server's does, encoded in the same way.
             arrived = decode(message, Sample, self._traced.device, lambda _: self._coder.known)[1]
             own, drew = sample_stage(

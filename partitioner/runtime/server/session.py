@@ -356,7 +356,7 @@ class Session:
 
 
 def _gradients(division: Division, inputs: Tensors, request: Run) -> Named:
-    arrived = {name: inputs[slot] for name, slot in division.up.items()}
+    arrived = division.going_up(inputs)
     return without_discarded(gradients(inputs, division.up), arrived, request.sparse)
 
 

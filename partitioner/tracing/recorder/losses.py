@@ -69,15 +69,9 @@ def record_loss(
     read: set[int] = set()
 
     def run(*args: Any) -> Any:
-        with recorder.watching(False):
-            watch.code_begins(places.Place(places.LOSS), loss.function)
-        try:
-            result = loss.function(*args)
-        except Exception as error:
-            pass_on(error)
-            raise PartitionerError(
-                f"The loss rejects the output or the labels: {first_line(error)}"
-            ) from error
+        complaint = "The loss rejects the output or the labels"
+        place = places.Place(places.LOSS)
+        result = run_on_output(recorder, watch, place, loss.function, args, complaint)
         with recorder.watching(False):
             if not isinstance(result, torch.Tensor) or result.numel() != 1:
                 raise PartitionerError("The loss must return one number, as a tensor.")
@@ -98,6 +92,24 @@ def record_loss(
     action.args = _without(action.args, unread)
     action.may_turn = bool(unread)
     return result
+
+
+def run_on_output(
+    recorder: Recorder,
+    watch: AttributeWatch,
+    place: places.Place,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    complaint: str,
+) -> Any:
+    """Run a user's function that follows the model. `complaint` opens the error if it fails."""
+    with recorder.watching(False):
+        watch.code_begins(place, function)
+    try:
+        return function(*args)
+    except Exception as error:
+        pass_on(error)
+        raise PartitionerError(f"{complaint}: {first_line(error)}") from error
 
 
 def pass_on(error: Exception) -> None:

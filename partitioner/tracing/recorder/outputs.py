@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from partitioner.core.errors import PartitionerError, first_line
+from partitioner.core.errors import PartitionerError
 from partitioner.introspection.places import Outside, Place
 from partitioner.introspection.templates import leaves, tensors_in
 from partitioner.tracing.recorder.attributes import AttributeWatch
-from partitioner.tracing.recorder.losses import pass_on
+from partitioner.tracing.recorder.losses import run_on_output
 from partitioner.tracing.recorder.recorder import Recorder
 
 POSTPROCESS = "postprocess"
@@ -63,15 +63,9 @@ def record_postprocess(
     """Run the function, as the last action. It stays whole, so the data may decide its shapes."""
 
     def run(given: Any) -> Any:
-        with recorder.watching(False):
-            watch.code_begins(Place(Outside(function, POSTPROCESS)), function)
-        try:
-            result = function(given)
-        except Exception as error:
-            pass_on(error)
-            raise PartitionerError(
-                f"The postprocess function rejects the output: {first_line(error)}"
-            ) from error
+        complaint = "The postprocess function rejects the output"
+        place = Place(Outside(function, POSTPROCESS))
+        result = run_on_output(recorder, watch, place, function, (given,), complaint)
         with recorder.watching(False):
             _check_result(result)
             watch.returning()

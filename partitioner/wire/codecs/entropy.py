@@ -7,7 +7,7 @@ table on all of them. Two things bring it near the values' entropy:
 - In a class of small values, two, four or eight share a byte. A value too large for its share is
   written as the largest that fits, and the rest of it follows at the end.
 
-    row classes | class 0, 8 values a byte | ... | class 15, a byte each | rests | rests over 254
+    row classes | class 1, 8 values a byte | ... | class 15, 2 bytes each | rests | rests over 254
 """
 
 import itertools

@@ -16,7 +16,7 @@ _LARGEST_EXPONENT = 100 * _STEPS_IN_AN_OCTAVE
 _MEDIAN_OF = 96
 # A shorter row does not pay for the byte that names its class.
 _SHORTEST_ROW = 16
-# Prediction is tried on the first lines of each row, and used if it leaves less than this share.
+# Prediction is tried on a few middle lines of a row, and used if it leaves less than this share.
 _TRIED_LINES = 4
 _WORTH_PREDICTING = 0.75
 
