@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from partitioner.introspection import internals, places
+from partitioner.introspection.modules import is_scripted
 from partitioner.introspection.places import MISSING, Place
 
 
@@ -163,10 +164,14 @@ class TreeWatch:
         return TreeWatch, ()
 
     def looks_at(self, *names: str) -> Iterable[Look]:
-        """A look at each dict that one of the modules has under one of these names."""
+        """A look at each dict that one of the modules has under one of these names.
+
+        A TorchScript module has no such dicts: it keeps its members in compiled code.
+        """
         return (
             Look.at(place.child(name), vars(module)[name])
             for place, module, _ in self._classes
+            if not is_scripted(module)
             for name in names
         )
 

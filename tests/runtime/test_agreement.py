@@ -142,6 +142,20 @@ def test_a_change_that_the_server_would_miss_is_refused(change, cause):
             remote.step(X, labels=Y)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_another_class_for_a_torchscript_module_is_refused():
+    def with_a_script():
+        model = build()
+        model.drop = torch.jit.script(model.drop)
+        return model
+
+    with connected(model := with_a_script(), with_a_script()) as remote:
+        remote.step(X, labels=Y)
+        object.__setattr__(model.drop, "__class__", type("Other", (type(model.drop),), {}))
+        with pytest.raises(pt.PartitionerError, match=r"drop was a \w+, and now is a Other"):
+            remote.step(X, labels=Y)
+
+
 def test_fetching_does_not_hide_a_changed_setting():
     with connected(model := build(), build()) as remote:
         model.norm.eps = 0.5

@@ -27,7 +27,6 @@ class ModelWatch:
         self._structure = TreeWatch(
             (Place.of_module(filter(None, path.split("."))), module)
             for path, module in self._model.named_modules()
-            if not is_scripted(module)
         )
         self._trainable = [(p, p.requires_grad) for p in self._model.parameters()]
         # Each module's attributes, and the modes in them that have been traced.
