@@ -75,6 +75,9 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     `change` is how much the answers change: 0 if nothing is rounded, and None if that was not
     measured. `compression` is the calibration's choice, if the plan has one, and `fits` are what
     its codecs need. `calibrated_on` is None if no calibration was given.
+
+    A step takes `batch_size` samples, which is None if the profiles do not say, and runs as
+    `micro_batches` equal parts.
     """
 
     FORMAT: ClassVar[str] = "plan"
@@ -114,6 +117,8 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     compression: Choice | None = None
     calibrated_on: Basis | None = None
     fits: dict[str, Fit] = {}
+    batch_size: int | None = None
+    micro_batches: int = 1
 
     def __repr__(self) -> str:
         total = format_seconds(self.total_s)
@@ -127,12 +132,21 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        """The cut and its calibrated codecs, such as `after layer2, step:0.5`."""
-        return f"{self.cut}, {self.codec}" if self.codec else self.cut
+        """The cut and how it runs, such as `after layer2, step:0.5, 4 micro-batches`."""
+        parts = [self.cut]
+        if self.codec:
+            parts.append(self.codec)
+        if self.micro_batches > 1:
+            parts.append(f"{self.micro_batches} micro-batches")
+        return ", ".join(parts)
 
     def runs_like(self, other: "Plan") -> bool:
-        """Whether both have the same cut and codecs, whatever their links."""
-        return (self.stages, self.compression) == (other.stages, other.compression)
+        """Whether both have the same cut, codecs and micro-batches, whatever their links."""
+        return (
+            self.stages == other.stages
+            and self.compression == other.compression
+            and self.micro_batches == other.micro_batches
+        )
 
     @property
     def is_split(self) -> bool:
