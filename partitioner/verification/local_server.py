@@ -13,8 +13,7 @@ import msgspec
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.profile import Machine
-from partitioner.verification.paced_link import PacedLink
-from partitioner.wire import split_address
+from partitioner.wire import PacedLink
 
 
 class Recipe(msgspec.Struct):
@@ -40,7 +39,7 @@ def emulated(
     with (
         tempfile.TemporaryDirectory() as folder,
         _started(model, options, codecs, save_to=folder, token=token, **settings) as address,
-        closing(PacedLink(split_address(address)[1], link)) as paced,
+        closing(PacedLink(address, link)) as paced,
     ):
         yield paced.address
 

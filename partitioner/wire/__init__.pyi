@@ -26,6 +26,7 @@ from .framing import read_safetensors as read_safetensors
 from .framing import write_safetensors as write_safetensors
 from .link_probe import answer_probe as answer_probe
 from .link_probe import measure_link as measure_link
+from .paced_link import PacedLink as PacedLink
 from .security import TokenGate as TokenGate
 from .security import find_token as find_token
 from .security import server_credentials as server_credentials

@@ -8,10 +8,11 @@ import grpc
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
-from partitioner.core.link import Link, as_link
+from partitioner.core.link import Link
 from partitioner.core.units import format_seconds, parse_seconds
 from partitioner.wire import security, transport
 from partitioner.wire.framing import Message
+from partitioner.wire.paced_link import PacedLink
 
 # How long a call waits for a connection that has worked, and is now broken, to come back.
 _RECONNECT_S = 3.0
@@ -38,7 +39,7 @@ class Connection:
     """A call fails once nothing of it has moved for `timeout`, however long it takes in all.
 
     Every call of the protocol is safe to send twice, and is sent again if the connection breaks.
-    With `emulate`, each also takes as much longer as it would on that link.
+    With `emulate`, all bytes pass through a `PacedLink`, which `paced` holds until `close`.
     """
 
     def __init__(
@@ -50,19 +51,21 @@ class Connection:
         timeout: str | float = 60.0,
         emulate: Link | str | None = None,
     ) -> None:
-        self._emulated = None if emulate is None else as_link(emulate)
         self.address = address
         token = security.find_token(token)
         self._header = security.credential_header(token)
         self._credentials = security.client_credentials(address, token, tls_ca)
-        self._anew(parse_seconds(timeout))
+        timeout_s = parse_seconds(timeout)
+        self.paced = None if emulate is None else PacedLink(address, emulate)
+        self._anew(timeout_s, is_first=True)
 
     def another(self, timeout_s: float) -> "Connection":
         """A second connection to the same server, whose calls do not wait behind this one's."""
-        return copy.copy(self)._anew(timeout_s)  # noqa: SLF001
+        return copy.copy(self)._anew(timeout_s, is_first=False)  # noqa: SLF001
 
-    def _anew(self, timeout_s: float) -> "Connection":
+    def _anew(self, timeout_s: float, *, is_first: bool) -> "Connection":
         self.timeout_s = timeout_s
+        self._is_first = is_first
         self._has_worked = False
         self._dial()
         return self
@@ -70,23 +73,22 @@ class Connection:
     def call(self, name: str, message: Message) -> memoryview:
         """The reply."""
         try:
-            reply = self._call_patiently(name, message)
+            return self._call_patiently(name, message)
         except NoAnswer:
             # A connection can die without a sign, as when a router forgets it.
             self._channel.close()
             self._dial()
             raise
-        if link := self._emulated:
-            up_s = 8 * transport.size_bytes(message) / link.uplink_bps
-            time.sleep(up_s + link.rtt_s + 8 * len(reply) / link.downlink_bps)
-        return reply
 
     def close(self) -> None:
-        """Hang up."""
+        """Hang up. An emulated link ends with the connection that made it."""
         self._channel.close()
+        if self.paced and self._is_first:
+            self.paced.close()
 
     def _dial(self) -> None:
-        self._channel = transport.dial(self.address, self._credentials)
+        via = self.paced.address if self.paced else None
+        self._channel = transport.dial(self.address, self._credentials, via)
         self._methods: dict[str, transport.Method] = {}
         self._piece_bytes = transport.SMALLEST_PIECE_BYTES
 

@@ -171,12 +171,20 @@ def listen(
     return server, port
 
 
-def dial(address: str, credentials: Any = None) -> Any:
-    """A channel, which connects when it is first used."""
-    options = [*_options(LARGEST_MESSAGE_BYTES), ("grpc.use_local_subchannel_pool", 1)]
+def dial(address: str, credentials: Any = None, via: str | None = None) -> Any:
+    """A channel, which connects when it is first used.
+
+    `via` is the address of a relay to the server. TLS still checks the server's own name.
+    """
+    options: list[tuple[str, int | str]] = [
+        *_options(LARGEST_MESSAGE_BYTES),
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    if via:
+        options.append(("grpc.default_authority", address))
     if credentials:
-        return grpc.secure_channel(address, credentials, options)
-    return grpc.insecure_channel(address, options)
+        return grpc.secure_channel(via or address, credentials, options)
+    return grpc.insecure_channel(via or address, options)
 
 
 class Method:

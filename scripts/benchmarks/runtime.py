@@ -24,7 +24,7 @@ from common import MODES, WORKLOADS, heading, in_turns, median_s, row
 from torch import nn
 
 import partitioner as pt
-from partitioner.verification.paced_link import PacedLink
+from partitioner.wire import PacedLink
 
 RATES_MBPS = (5, 50, 500)
 DEVICE_SPACE, SERVER_SPACE, SERVER_HOST = "partitioner-device", "partitioner-server", "192.0.2.2"

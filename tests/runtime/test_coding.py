@@ -1,7 +1,6 @@
 """Served splits whose tensors go through codecs, against the same done by hand to the model."""
 
 import copy
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.testing import assert_close
 import partitioner as pt
 from partitioner import execution
 from partitioner.core.fits import Packed
-from partitioner.wire import codec_named, connection, fit_transform, gather
+from partitioner.wire import codec_named, fit_transform, gather
 from tests.splitting import assert_same_training
 
 
@@ -245,20 +244,15 @@ def test_a_tensor_over_the_limit_is_refused_however_small_it_crosses():
         assert_close(remote(*work.args), small().model(*work.args))
 
 
-def test_an_emulated_link_adds_what_the_recorded_bytes_would_take(server, monkeypatch):
+def test_an_emulated_link_adds_what_the_recorded_bytes_would_take(server):
+    """A busy machine can only make the link slower, so only that side is bounded."""
     work = small()
-    waits_s = []
-    clock = SimpleNamespace(**vars(connection.time) | {"sleep": waits_s.append})
-    monkeypatch.setattr(connection, "time", clock)
-    link = pt.Link("8kbps", "16kbps", "300ms")
+    link = pt.Link("800kbps", "1.6Mbps", "30ms")
     with pt.connect(server.address, work, at="2", mode="inference", emulate=link) as remote:
         assert remote.last_call is None
-        waits_s.clear()
         remote(*work.args)
         record = remote.last_call
-        assert max(waits_s) == pytest.approx(
-            record.up_bytes / 1000 + record.down_bytes / 2000 + 0.3
-        )
+        assert record.transfer_s > record.up_bytes / 1e5 + record.down_bytes / 2e5 + 0.03
     assert 0 < record.up_bytes - 6 * 8 * 7 * 7 * 4 < 600 and 0 < record.down_bytes - 6 * 5 * 4 < 600
     assert min(record.device_s, record.server_s, record.packing_s) > 0
     assert record.packing_s < record.transfer_s < record.total_s

@@ -17,8 +17,7 @@ import partitioner as pt
 from partitioner.runtime import heartbeat
 from partitioner.runtime.server import session
 from partitioner.runtime.server.seats import Seats
-from partitioner.verification.paced_link import PacedLink
-from partitioner.wire import transport
+from partitioner.wire import PacedLink, transport
 from partitioner.wire.connection import Connection, NoAnswer
 from tests.runtime.test_remote import batches, small, train_unsplit
 
@@ -272,25 +271,44 @@ def test_an_idle_client_keeps_its_place_until_it_is_dropped(monkeypatch):
         assert not stop.alive
 
 
-class Forgetful(PacedLink):
+class Forgetful:
     """Like a router that drops a connection without telling either end."""
 
-    def forget(self):
-        self.forgotten = set(self._sockets)
+    def __init__(self, port):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets = [self._listener]
+        self._forgotten = set()
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
 
-    def _take(self, source: socket.socket, rate_bps, in_flight):
+    def forget(self):
+        self._forgotten = set(self._sockets)
+
+    def close(self):
+        for own in self._sockets:
+            with suppress(OSError), own:
+                own.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, port):
+        with suppress(OSError):
+            while True:
+                ends = [self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))]
+                self._sockets += ends
+                for way in (ends, ends[::-1]):
+                    threading.Thread(target=self._pass_on, args=way, daemon=True).start()
+
+    def _pass_on(self, source, target):
         with suppress(OSError):
             while piece := source.recv(2**16):
-                if source not in getattr(self, "forgotten", ()):
-                    in_flight.put((0.0, piece))
-        in_flight.put((0.0, b""))
+                if source not in self._forgotten:
+                    target.sendall(piece)
 
 
 def test_a_dead_connection_is_dialled_again():
     steps = list(batches(1))
     with (
         pt.Server(small()) as server,
-        closing(Forgetful(port_of(server), pt.Link.preset("wifi"))) as link,
+        closing(Forgetful(port_of(server))) as link,
         pt.connect(link.address, small(), at="1") as remote,
     ):
         link.forget()

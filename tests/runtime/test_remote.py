@@ -4,7 +4,6 @@ import os
 import pickle
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -26,9 +25,7 @@ from partitioner.execution.messages import decode, encode
 from partitioner.introspection.templates import tensors_in
 from partitioner.runtime.agreement import check_weights, fingerprint
 from partitioner.runtime.server.session import Session
-from partitioner.verification import paced_link
-from partitioner.verification.paced_link import PacedLink
-from partitioner.wire import link_probe
+from partitioner.wire import PacedLink, link_probe
 from partitioner.wire.codecs.table import PRECISIONS
 from partitioner.wire.connection import NoAnswer
 from partitioner.wire.security import split_address
@@ -375,12 +372,13 @@ def test_a_tail_that_was_not_fetched_is_saved_when_its_client_leaves():
 
 
 @pytest.fixture
-def tls():
+def tls(request):
+    name = getattr(request, "param", "IP:127.0.0.1")
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
     command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x"
     subprocess.run(
-        [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"],
+        [*command.split(), "-addext", f"subjectAltName={name}"],
         check=True,
         capture_output=True,
     )
@@ -408,6 +406,22 @@ def test_tls_and_the_token_are_both_enforced(tls):
             work = small()
             expected = work.loss(work.model(*work.args), work.labels).item()
             assert remote.step(*work.args, labels=work.labels) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tls", "named", "other"),
+    [("DNS:localhost", "localhost", "127.0.0.1"), ("IP:127.0.0.1", "127.0.0.1", "localhost")],
+    indirect=["tls"],
+)
+def test_through_an_emulated_link_tls_checks_the_servers_own_name(tls, named, other):
+    options = {"at": "0", "tls_ca": "cert.pem", "emulate": pt.Link("1Gbps")}
+    with pt.Server(small(), token=TOKEN, **tls) as server:
+        port = split_address(server.address)[1]
+        pt.connect(f"{named}:{port}", small(), token=TOKEN, **options).close()
+        with pytest.raises(pt.PartitionerError, match="same TLS settings"):
+            pt.connect(f"{other}:{port}", small(), token=TOKEN, **options)
+        with pytest.raises(pt.PartitionerError, match="token is missing or wrong"):
+            pt.connect(f"{named}:{port}", small(), **options)
 
 
 def test_stopping_twice_is_harmless():
@@ -476,23 +490,6 @@ def test_a_known_link_is_measured(uplink_bps, downlink_bps, rtt_s, lag_s, tolera
     assert found.uplink_bps == pytest.approx(uplink_bps, rel=tolerance)
     assert found.downlink_bps == pytest.approx(downlink_bps, rel=tolerance)
     assert found.rtt_s == pytest.approx(rtt_s, rel=1e-3)
-
-
-def test_a_paced_link_holds_bytes_back_for_their_rate_and_half_a_round_trip(monkeypatch):
-    """The clock stands still, so the longest wait is the time at which the last byte is due."""
-    waits_s = []
-    clock = SimpleNamespace(perf_counter=lambda: 0.0, sleep=waits_s.append)
-    monkeypatch.setattr(paced_link, "time", clock)
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        closing(PacedLink(listener.getsockname()[1], pt.Link("8kbps", "4kbps", "1s"))) as paced,
-        socket.create_connection(split_address(paced.address)) as client,
-        listener.accept()[0] as server,
-    ):
-        for sender, receiver, due_s in [(client, server, 4 + 0.5), (server, client, 8 + 0.5)]:
-            sender.sendall(bytes(4000))
-            assert len(receiver.recv(4000, socket.MSG_WAITALL)) == 4000
-            assert max(waits_s) == pytest.approx(due_s)
 
 
 def test_the_link_command_measures_a_real_connection(cli):

@@ -15,7 +15,8 @@ from partitioner.execution.messages import decode
 from partitioner.profiling import profiler
 from partitioner.runtime.client import calls
 from partitioner.runtime.server import session
-from partitioner.verification import api, bench, local_server, paced_link
+from partitioner.verification import api, bench, local_server
+from partitioner.wire import PacedLink
 from partitioner.wire.connection import Connection
 from tests.profiling.test_timing import Costly, Host
 
@@ -191,12 +192,9 @@ def test_verify_runs_the_best_cut_and_both_baselines_and_reports_them(
 
     def paced(port, link):
         links.append((link.uplink_bps, link.rtt_s))
-        return paced_link.PacedLink(port, link)
+        return PacedLink(port, link)
 
     monkeypatch.setattr(local_server, "PacedLink", paced)
-    monkeypatch.setattr(
-        paced_link, "time", SimpleNamespace(perf_counter=lambda: 0.0, sleep=lambda _: None)
-    )
     profile.save(path := tmp_path / "cpu.json")
     question = [path, path, "--uplink=200Mbps", "--rtt=4ms", "--private=labels"]
     done = cli(
