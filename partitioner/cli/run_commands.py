@@ -20,7 +20,7 @@ from partitioner.cli.options import (
     PlanningOptions,
     ServerProfile,
 )
-from partitioner.cli.terminal import say, say_json
+from partitioner.cli.terminal import say, say_json, showing_log
 from partitioner.core.files import check_replaceable
 from partitioner.core.link import Link
 from partitioner.core.verification import Verification
@@ -53,6 +53,16 @@ def serve(
     save_to: Annotated[
         Path, option("FOLDER", "Where trained tails go. Default: partitioner-tails.")
     ] = Path("partitioner-tails"),
+    max_saved: Annotated[
+        str | None,
+        option("SIZE", "Refuse training that could pass this. Default: 10GB, or 2 tails a client."),
+    ] = None,
+    metrics: Annotated[
+        str | None, option("[HOST:]PORT", "Answer Prometheus there. Default: nowhere.")
+    ] = None,
+    health: Annotated[
+        str | None, option("[HOST:]PORT", "Also answer health checks there, without TLS.")
+    ] = None,
     codec: OwnCodecs = None,
 ) -> None:
     """Run the tail of any cut of one model, until interrupted.
@@ -65,17 +75,23 @@ def serve(
     from partitioner.runtime import Server
     from partitioner.workloads import import_codec
 
-    with Server(
-        built.workload(model),
-        codecs=map(import_codec, codec or ()),
-        listen=listen,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        max_clients=max_clients,
-        max_message=max_message,
-        save_to=save_to,
-        **vars(machine),
-    ) as server:
+    with (
+        showing_log(),
+        Server(
+            built.workload(model),
+            codecs=map(import_codec, codec or ()),
+            listen=listen,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            max_clients=max_clients,
+            max_message=max_message,
+            save_to=save_to,
+            max_saved=max_saved,
+            metrics=metrics,
+            health=health,
+            **vars(machine),
+        ) as server,
+    ):
         # These stay caught while tails are saved, so that a second Ctrl-C loses nothing.
         stopping = threading.Event()
         for number in signal.Signals:

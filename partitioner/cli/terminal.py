@@ -1,7 +1,10 @@
 """Writing results to the terminal."""
 
 import json
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -23,6 +26,26 @@ def say(*parts: str | Table) -> None:
             rich.print(part)
         else:
             print(part.to_text())
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Write Partitioner's log to stderr, with times, and only there."""
+    handler = logging.StreamHandler()
+    layout = "%(asctime)s %(levelname)s %(message)s"
+    handler.setFormatter(logging.Formatter(layout, "%Y-%m-%dT%H:%M:%S%z"))
+    log = logging.getLogger("partitioner")
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    # A model's file may have set up logging of its own, which would repeat each line.
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.propagate = True
+        log.setLevel(level)
+        log.removeHandler(handler)
 
 
 def captioned(tables: list[Table]) -> list[str | Table]:

@@ -24,11 +24,13 @@ from .framing import Message as Message
 from .framing import Raw as Raw
 from .framing import read_safetensors as read_safetensors
 from .framing import write_safetensors as write_safetensors
+from .gate import Gate as Gate
+from .health import Health as Health
 from .link_probe import answer_probe as answer_probe
 from .link_probe import measure_link as measure_link
 from .paced_link import PacedLink as PacedLink
-from .security import TokenGate as TokenGate
 from .security import find_token as find_token
+from .security import on_loopback_by_default as on_loopback_by_default
 from .security import server_credentials as server_credentials
 from .security import split_address as split_address
 from .transport import PIECE_BYTES as PIECE_BYTES

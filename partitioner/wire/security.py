@@ -1,6 +1,5 @@
 """Who may connect: anyone on this machine, or elsewhere only with TLS and a token."""
 
-import hmac
 import ipaddress
 import os
 from typing import Any
@@ -21,6 +20,14 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
         raise PartitionerError(f"Cannot read the address {address!r}. Write HOST:PORT.")
     return host, int(port)
+
+
+def on_loopback_by_default(address: str | int) -> str:
+    """`HOST:PORT`, from that or from a port alone, which then is this machine's only."""
+    port = str(address).removeprefix(":")
+    whole = f"127.0.0.1:{port}" if port.isdecimal() else str(address)
+    split_address(whole)
+    return whole
 
 
 def is_loopback(address: str) -> bool:
@@ -79,20 +86,3 @@ def _read_pem(path: PathLike) -> bytes:
 def credential_header(token: str | None) -> tuple[tuple[str, str], ...]:
     """The metadata that carries the token."""
     return (("authorization", f"Bearer {token}"),) if token else ()
-
-
-class TokenGate(grpc.ServerInterceptor):  # type: ignore[misc]
-    """Refuses a call without the token, before its message is read."""
-
-    def __init__(self, token: str) -> None:
-        self._name, self._expected = credential_header(token)[0]
-
-    def intercept_service(self, continuation: Any, call: Any) -> Any:
-        given = str(dict(call.invocation_metadata).get(self._name, ""))
-        if hmac.compare_digest(given.encode(), self._expected.encode()):
-            return continuation(call)
-        return grpc.stream_unary_rpc_method_handler(
-            lambda _, context: context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong."
-            )
-        )

@@ -90,7 +90,7 @@ def _read_start(start: bytes, limit_bytes: int, context: Any) -> tuple[int, int]
     if len(start) < _REQUEST.size:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The message is damaged.")
     length, piece_bytes = _REQUEST.unpack_from(start)
-    if length > limit_bytes:
+    if max(length, len(start) - _REQUEST.size) > limit_bytes:
         reason = f"The message is larger than max ({limit_bytes} bytes)."
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
     return length, min(max(piece_bytes, SMALLEST_PIECE_BYTES), PIECE_BYTES)
@@ -124,7 +124,8 @@ def _stream_handler(handler: Handler, limit_bytes: int) -> Any:
     return grpc.stream_stream_rpc_method_handler(handle)
 
 
-def _options(max_message_bytes: int) -> list[tuple[str, int]]:
+def channel_options(max_message_bytes: int) -> list[tuple[str, int]]:
+    """What every server and channel is made with."""
     receive_bytes = min(max_message_bytes + _REQUEST.size, LARGEST_MESSAGE_BYTES)
     return [
         ("grpc.max_receive_message_length", receive_bytes),
@@ -145,22 +146,32 @@ def listen(
     max_message_bytes: int = LARGEST_MESSAGE_BYTES,
     credentials: Any = None,
     gate: Any = None,
+    health: Any = None,
 ) -> tuple[Any, int]:
-    """A started server, and its port. `gate` is an interceptor that sees each call first."""
+    """A started server, and its port. A `Gate` sees each call first, and a `Health` answers too."""
     methods = {}
     for name, handler in handlers.items():
         methods[name] = _whole_handler(handler, max_message_bytes)
         methods[f"{name}Stream"] = _stream_handler(handler, max_message_bytes)
+    # gRPC would drop a larger message unseen. A client's reach the handler, which says why not.
+    taken_bytes = max(max_message_bytes, PIECE_BYTES)
     pings = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
     server = grpc.server(
         ThreadPoolExecutor(workers),
         [grpc.method_handlers_generic_handler(SERVICE, methods)],
         [gate] if gate else None,
-        [*_options(max_message_bytes), *((name, _PING_MS) for name in pings)],
+        [*channel_options(taken_bytes), *((name, _PING_MS) for name in pings)],
         maximum_concurrent_rpcs=workers,
     )
+    if health:
+        health.add_to(server)
+    return server, start(server, address, credentials)
+
+
+def start(server: Any, address: str, credentials: Any = None) -> int:
+    """Have a gRPC server listen. Returns its port."""
     try:
-        port = (
+        port: int = (
             server.add_secure_port(address, credentials)
             if credentials
             else server.add_insecure_port(address)
@@ -168,7 +179,7 @@ def listen(
     except RuntimeError:
         raise PartitionerError(f"Cannot listen on {address}. Is the port in use?") from None
     server.start()
-    return server, port
+    return port
 
 
 def dial(address: str, credentials: Any = None, via: str | None = None) -> Any:
@@ -177,7 +188,7 @@ def dial(address: str, credentials: Any = None, via: str | None = None) -> Any:
     `via` is the address of a relay to the server. TLS still checks the server's own name.
     """
     options: list[tuple[str, int | str]] = [
-        *_options(LARGEST_MESSAGE_BYTES),
+        *channel_options(LARGEST_MESSAGE_BYTES),
         ("grpc.use_local_subchannel_pool", 1),
     ]
     if via:

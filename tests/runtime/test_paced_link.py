@@ -48,9 +48,7 @@ def test_senders_share_the_rate_and_one_that_is_dropped_gives_up_its_share():
     for sender, size_bytes in [("gone", 10**7), ("short", 10**6), ("long", 3 * 10**6)]:
         bottleneck.add(0.0, sender, bytes(size_bytes))
     bottleneck.drop(1.5, "gone")
-    assert drain(bottleneck)[1] == pytest.approx(
-        {"gone": 1.5, "short": 2.5, "long": 4.5}, abs=0.03
-    )
+    assert drain(bottleneck)[1] == pytest.approx({"gone": 1.5, "short": 2.5, "long": 4.5}, abs=0.03)
 
 
 def test_a_change_holds_for_the_rest_of_a_packet():

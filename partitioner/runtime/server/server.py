@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import grpc
 import torch
@@ -14,7 +15,7 @@ from partitioner import wire
 from partitioner.core.errors import PartitionerError, first_line
 from partitioner.core.files import PathLike, check_writable
 from partitioner.core.profile import Mode
-from partitioner.core.units import parse_bytes
+from partitioner.core.units import format_bytes, parse_bytes
 from partitioner.execution import decode, encode
 from partitioner.hardware import choose_device, describe_machine, set_threads, settle_allocator
 from partitioner.introspection.sandbox import collector_paused
@@ -34,7 +35,11 @@ from partitioner.runtime.protocol import (
     Trace,
     Updates,
 )
+from partitioner.runtime.server.monitor import Job, Monitor
+from partitioner.runtime.server.refusals import Refusal
+from partitioner.runtime.server.saved_tails import SavedTails
 from partitioner.runtime.server.seats import Seats
+from partitioner.runtime.server.server_log import log
 from partitioner.runtime.server.session import Session
 from partitioner.runtime.server.worker import Worker
 from partitioner.runtime.traced import TracedWorkload
@@ -42,7 +47,12 @@ from partitioner.runtime.values import address_of
 from partitioner.wire import Codec, Forgotten, Message, answer_probe
 from partitioner.workloads import Workload, as_workload, move_modules
 
+if TYPE_CHECKING:
+    from partitioner.runtime.server.metrics import Metrics
+
 _GRACE_S = 10.0
+# These touch no tensor, and so do not wait for the worker.
+_AT_ONCE = ("Beat", "Probe")
 Crossing = TypeVar("Crossing", Run, Sample)
 
 
@@ -50,7 +60,11 @@ class Server:
     """Serves from the moment it is made until `stop`, or the end of a `with` block.
 
     The model moves to `device`, and is never trained itself. Tails that clients trained and did
-    not fetch are written to `save_to`. Clients may use the built-in codecs, and these `codecs`.
+    not fetch are written to `save_to`, and new training is refused where they might come to over
+    `max_saved`. Clients may use the built-in codecs, and these `codecs`.
+
+    `metrics` is an address for Prometheus, and `health` one for probes that cannot use TLS. Each
+    is `HOST:PORT`, or a port on loopback. `metrics_address` and `health_address` are those in use.
     """
 
     def __init__(
@@ -70,6 +84,9 @@ class Server:
         max_clients: int = 8,
         max_message: str | int = "256MB",
         save_to: PathLike = "partitioner-tails",
+        max_saved: str | int | None = None,
+        metrics: str | int | None = None,
+        health: str | int | None = None,
         device: str | None = None,
         threads: int | None = None,
     ) -> None:
@@ -79,20 +96,27 @@ class Server:
         self._max_message_bytes = parse_bytes(max_message)
         if not 1 <= max_clients <= 1000:
             raise PartitionerError(f"Cannot serve {max_clients} clients. Give from 1 to 1000.")
+        cap_bytes = None if max_saved is None else parse_bytes(max_saved)
+        self.metrics_address = None if metrics is None else wire.on_loopback_by_default(metrics)
+        self.health_address = None if health is None else wire.on_loopback_by_default(health)
+        self._health = wire.Health()
         folder = Path(save_to).resolve()
         check_writable(folder / "tail" if folder.exists() else folder)
         work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
         self._traced = TracedWorkload(work, choose_device(device))
-        self._seats = Seats(max_clients, folder)
         self._stopped = False
-        self.saved = self._seats.saved
         set_threads(threads)
         settle_allocator()
         self._prepare()
-        self._worker = Worker()
+        self._tails = SavedTails(folder, cap_bytes, work.model, max_clients)
+        figures = self._make_metrics() if self.metrics_address else None
+        self._monitor = Monitor(max_clients, figures)
+        self._seats = Seats(max_clients, self._tails, self._monitor)
+        self.saved = self._seats.saved
+        self._gate = wire.Gate(token, self._monitor.refused, self._health.public())
 
         # Whatever touches a tensor runs on the worker: MPS must be used from one thread at a time.
-        jobs = {
+        self._jobs: dict[str, Job] = {
             "Open": self._open,
             "Put": self._put,
             "Sample": self._sample,
@@ -101,20 +125,33 @@ class Server:
             "Fetch": self._fetch,
             "Load": self._load,
             "Close": self._close,
+            "Beat": self._beat,
+            "Probe": answer_probe,
         }
-        calls: dict[str, Callable[[memoryview], Message]] = {
-            name: functools.partial(self._worker.call, job) for name, job in jobs.items()
-        }
-        calls |= {"Beat": self._beat, "Probe": answer_probe}
-        self._server, port = wire.listen(
-            listen,
-            {name: _refusing(handler) for name, handler in calls.items()},
-            workers=4 * max_clients + 8,
-            max_message_bytes=self._max_message_bytes,
-            credentials=credentials,
-            gate=token and wire.TokenGate(token),
-        )
-        self.address = f"{wire.split_address(listen)[0]}:{port}"
+        # If one address is taken, the others are given back.
+        with ExitStack() as listeners:
+            self._worker = Worker()
+            listeners.callback(self._worker.close)
+            if figures and self.metrics_address:
+                port = figures.listen(self.metrics_address)
+                listeners.callback(figures.close)
+                self.metrics_address = _with_port(self.metrics_address, port)
+            if self.health_address:
+                probed, port = self._health.listen(self.health_address)
+                listeners.callback(lambda: probed.stop(0).wait())
+                self.health_address = _with_port(self.health_address, port)
+            self._server, port = wire.listen(
+                listen,
+                {name: _refusing(functools.partial(self._call, name)) for name in self._jobs},
+                workers=4 * max_clients + 8,
+                max_message_bytes=self._max_message_bytes,
+                credentials=credentials,
+                gate=self._gate,
+                health=self._health,
+            )
+            self._helpers = listeners.pop_all()
+        self.address = _with_port(listen, port)
+        self._log_start()
 
     def __enter__(self) -> "Server":
         return self
@@ -130,11 +167,65 @@ class Server:
         """Let running steps end, and save every trained tail. `saved` then lists the files."""
         if self._stopped:
             return
-        self._server.stop(_GRACE_S).wait()
-        # If this raises, the tails that are left stay in memory for another `stop`.
-        self._worker.call(self._seats.empty)
-        self._worker.close()
+        log.info("Stopping.")
+        self._health.stopping()
+        # The port stays open for health checks, unless a call must be broken off.
+        if not self._gate.close(_GRACE_S):
+            self._server.stop(0).wait()
+        try:
+            # If this raises, the tails that are left stay in memory for another `stop`.
+            self._worker.call(self._seats.empty)
+        finally:
+            self._server.stop(0).wait()
+            self._monitor.close()
+        self._helpers.close()
         self._stopped = True
+
+    def _job(
+        self, name: str, message: memoryview, peer: str | None = None
+    ) -> Callable[[], Message]:
+        """The call of that name, for the worker to run. Only in this form is it logged and counted.
+
+        `peer` is the caller's address, as gRPC gives it.
+        """
+        if name not in self._jobs:
+            self._monitor.refused("damaged", peer)
+            raise PartitionerError("The server has no such call.")
+        return self._monitor.watched(name, self._jobs[name], message, peer)
+
+    def _call(self, name: str, message: memoryview, peer: str) -> Message:
+        job = self._job(name, message, peer)
+        reply: Message = job() if name in _AT_ONCE else self._worker.call(job)
+        return reply
+
+    def _make_metrics(self) -> "Metrics":
+        from partitioner.runtime.server.metrics import Metrics
+
+        tails = self._tails
+        metrics = Metrics()
+        metrics.gauge("clients", "Clients that have a place.", lambda: len(self._seats))
+        metrics.gauge("saved_tails_bytes", "The tails in the folder.", tails.used_bytes)
+        metrics.gauge(
+            "reserved_tails_bytes",
+            "Room kept for the tails of clients now training.",
+            lambda: self._seats.reserved_bytes(),
+        )
+        metrics.gauge("max_saved_bytes", "The cap on both together.", lambda: tails.cap_bytes)
+        return metrics
+
+    def _log_start(self) -> None:
+        tails = self._tails
+        log.info(
+            "Listening on %s. Saved tails take %s of at most %s, in %s.",
+            self.address,
+            format_bytes(tails.used_bytes()),
+            format_bytes(tails.cap_bytes),
+            tails.folder,
+        )
+        if self.metrics_address:
+            log.info("Metrics are at http://%s/metrics.", self.metrics_address)
+        if self.health_address:
+            log.info("Health checks without TLS are answered on %s.", self.health_address)
 
     def _prepare(self) -> None:
         """Do now what the first client would otherwise wait for."""
@@ -159,10 +250,16 @@ class Server:
     def _open(self, message: memoryview) -> Message:
         request, _ = decode(message, Open)
         if request.session not in self._seats:
-            self._check_agreement(request)
-            self._seats.make_room()
+            try:
+                self._check_agreement(request)
+            except PartitionerError as error:
+                raise Refusal("mismatch", str(error)) from None
+            trains = any(blueprint.mode == "training" for blueprint in request.blueprints)
+            saving = trains and request.keep
+            self._seats.make_room(saving=saving)
             session = Session(self._traced, request, self._max_message_bytes, self._codecs)
-            self._seats.add(request.session, session)
+            mode: Mode = "training" if trains else "inference"
+            self._seats.add(request.session, session, mode, saving=saving)
         state = self._seats.session(request.session).state_to_start_from(request.weights)
         addresses = [address_of(place) for place in state]
         platform = self._weights.platform
@@ -238,11 +335,15 @@ class Server:
         return []
 
 
-def _refusing(handler: Callable[[memoryview], Message]) -> wire.Handler:
+def _with_port(address: str, port: int) -> str:
+    return f"{wire.split_address(address)[0]}:{port}"
+
+
+def _refusing(handler: Callable[[memoryview, str], Message]) -> wire.Handler:
     def handle(message: memoryview, context: Any) -> Message:
         code = grpc.StatusCode.FAILED_PRECONDITION
         try:
-            return handler(message)
+            return handler(message, context.peer())
         except Forgotten as error:
             code = grpc.StatusCode.NOT_FOUND
             reason = str(error)
