@@ -250,6 +250,14 @@ def test_a_patch_hears_of_its_use(name):
     assert heard(getattr(internals, name), USES[name])
 
 
+@checks("operator_schema")
+def schemas():
+    schema = internals.operator_schema(torch.ops.aten.add_.Tensor)
+    assert schema.name == "aten::add_"
+    assert [argument.name for argument in schema.arguments] == ["self", "other", "alpha"]
+    assert schema.arguments[0].alias_info.is_write
+
+
 @checks("unseen_indexing", "look_up_apply_again", "shadow_builtin")
 def other_patches():
     assert not internals.unseen_indexing() or heard(

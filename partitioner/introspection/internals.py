@@ -166,9 +166,16 @@ def is_schedulers_wrapper(step: Any) -> bool:
 class DispatchMode(TorchDispatchMode):
     """Sees each operator. Nothing is compiled in it, and importing the compiler takes seconds."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+# The name and the arguments of an operator that such a mode sees.
+operator_schema: Callable[[Any], Any] = operator.attrgetter("_schema")
 
 
 def can_log_allocations() -> bool:

@@ -29,7 +29,7 @@ class _Tracker(internals.DispatchMode, Probe):
     parts_updates = True
 
     def __init__(self, rig: Rig, workspace: Workspace) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._workspace = workspace
         self._rig = rig
         count = len(rig.nodes)

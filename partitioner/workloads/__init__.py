@@ -5,5 +5,6 @@ from .batches import find_batch
 from .code import import_codec, import_object
 from .data import Call, calls_in, read_data
 from .definition import Workload, as_workload
+from .microbatches.splitter import MicroBatch, Splitter
 from .placement import place
 from .steps import enter_mode, move_modules, trace_step, traced_on_cpu

@@ -30,6 +30,16 @@ class Loss:
     function: Callable[..., torch.Tensor]
     labels: Any = None
 
+    def chosen_for(self, output: Any) -> "Loss":
+        """The default gives way to a loss that the model has computed itself."""
+        has_own = self.function is mean_square and _loss_within(output) is not None
+        return Loss(own_loss) if has_own else self
+
+    def of(self, output: Any) -> torch.Tensor:
+        """Its value for the model's output."""
+        function = self.chosen_for(output).function
+        return function(output) if self.labels is None else function(output, self.labels)
+
 
 def mean_square(output: Any) -> torch.Tensor:
     """The default loss, over every floating-point output."""
@@ -64,8 +74,7 @@ def record_loss(
 ) -> torch.Tensor:
     """Run the loss, as the last action."""
     journal = recorder.journal
-    if loss.function is mean_square and _loss_within(output) is not None:
-        loss = Loss(own_loss)
+    loss = loss.chosen_for(output)
     read: set[int] = set()
 
     def run(*args: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Dividing a batch into micro-batches, and finding out whether that changes the result."""

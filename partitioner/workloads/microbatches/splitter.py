@@ -1,0 +1,123 @@
+"""Dividing each step's batch into micro-batches, and putting their outputs together."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.profile import Mode
+from partitioner.introspection import internals
+from partitioner.introspection.modules import own_tensors
+from partitioner.introspection.places import ARGUMENTS
+from partitioner.introspection.sandbox import Sandbox, collector_paused
+from partitioner.tracing import Recording, as_arguments
+from partitioner.workloads.batches import find_batch
+from partitioner.workloads.definition import Workload, as_workload
+from partitioner.workloads.microbatches import layouts
+from partitioner.workloads.microbatches.trial import examine
+from partitioner.workloads.placement import place
+from partitioner.workloads.steps import enter_mode, trace_step
+
+
+class MicroBatch(NamedTuple):
+    """Consecutive samples of a call. Their loss, times `weight`, is their part of the batch's."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    labels: Any
+    weight: float
+
+
+class Splitter:
+    """Divides the calls of one workload, whose model is on `device`.
+
+    `coupling` is None if micro-batches give the whole batch's result for any data. Otherwise it is
+    a sentence that says why they may not, and they are weighted as in gradient accumulation. It
+    holds for the model as it is now: after a change such as unfreezing a batch norm, make another.
+    """
+
+    def __init__(self, work: Workload, mode: Mode, device: torch.device) -> None:
+        work = as_workload(work)
+        if mode != "training":
+            work = replace(work, labels=None)
+        with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
+            sandbox.remember_random_state(device)
+            enter_mode(work, mode, sandbox)
+            program = trace_step(work, mode, device, sandbox)
+            size, axis = find_batch(work, program)
+            if size is None or axis is None:
+                raise PartitionerError(
+                    "The batch cannot be divided into micro-batches, because it is not known which "
+                    "axis of the input is the batch."
+                )
+            _refuse_state_in_arguments(program.recording)
+            found = place(
+                {"args": work.args, "kwargs": work.kwargs, "labels": work.labels},
+                device,
+                lambda call: examine(work, mode, call, size, axis),
+            )
+            state, statistics = _kept_state(program.recording)
+        cause = _changing(state) or found.coupling or _changing(statistics)
+        self.coupling: str | None = cause and f"{cause[0].upper()}{cause[1:]}."
+        self._found = found
+
+    def split(self, args: Any, kwargs: Any, labels: Any, count: int) -> list[MicroBatch]:
+        """At most `count` parts of a call, as views, and as even as can be.
+
+        There are fewer if there are fewer samples, or if no label counts in one of them.
+        """
+        if count < 1:
+            raise PartitionerError(f"A batch cannot be divided into {count} micro-batches.")
+        args, kwargs = as_arguments(args, kwargs)
+        call = {"args": args, "kwargs": kwargs, "labels": labels}
+        size = layouts.count_samples(call, self._found.inputs)
+        count = min(count, size)
+        if count <= 1:
+            return [MicroBatch(args, kwargs, labels, 1.0)]
+
+        @functools.cache
+        def part(start: int, end: int) -> Any:
+            return layouts.take(call, self._found.inputs, size, slice(start, end))
+
+        bounds = [-(-size * k // count) for k in range(count + 1)]
+        return [
+            MicroBatch(**part(start, end), weight=weight)
+            for start, end, weight in self._found.weighting.weigh(bounds, part)
+        ]
+
+    def join(self, outputs: Sequence[Any]) -> Any:
+        """The outputs of an inference step's micro-batches, as the whole batch's."""
+        return outputs[0] if len(outputs) == 1 else layouts.join(outputs, self._found.outputs)
+
+
+def _refuse_state_in_arguments(recording: Recording) -> None:
+    """The call would change its part of the object, and the caller's would stay as it was."""
+    for kept in (*recording.state, *(resident.place for resident in recording.residents)):
+        if kept.root == ARGUMENTS:
+            raise layouts.undividable(kept.keys[:1], "is changed by the call, as a cache is")
+
+
+def _kept_state(recording: Recording) -> tuple[list[str], list[str]]:
+    """The names of what each call changes and the next one reads, with norms' statistics apart.
+
+    Each micro-batch is a call. What only the very first call sets, such as a cached table, has no
+    effect in a recording.
+    """
+    names = [own.place.name for own in recording.effects if recording.state.get(own.place)]
+    names += [own.place.name for own in recording.residents if own.is_read and not own.is_harmless]
+    statistics: list[str] = []
+    changed = {id(recording.values[slot].tensor) for slot in sorted(recording.changed_buffers)}
+    for path, module in recording.model.named_modules():
+        for name, tensor in own_tensors(module).items():
+            if id(tensor) in changed:
+                changed.remove(id(tensor))
+                is_norm = isinstance(module, internals.RunningNorm)
+                (statistics if is_norm else names).append(f"{path}.{name}".lstrip("."))
+    return [*names, *("a tensor" for _ in changed)], statistics
+
+
+def _changing(names: list[str]) -> str | None:
+    return f"each call changes {names[0]}, which the next one reads" if names else None
