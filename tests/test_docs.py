@@ -21,7 +21,8 @@ PAGE_OF_COMMAND = {
     **dict.fromkeys(["profile", "profile-all", "show"], "profiling.md"),
     **dict.fromkeys(["import", "export"], "importing.md"),
     **dict.fromkeys(["plan", "sweep"], "planning.md"),
-    **dict.fromkeys(["serve", "link", "verify"], "running.md"),
+    **dict.fromkeys(["serve", "link"], "serving.md"),
+    "verify": "verifying.md",
     "calibrate": "compression.md",
     "report": "reports.md",
 }
