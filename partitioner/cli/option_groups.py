@@ -21,7 +21,9 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Spread each parameter that is an `OptionGroup` into options, and gather them again."""
     own = inspect.signature(command).parameters
     groups = {
-        n: p.annotation for n, p in own.items() if p.annotation in OptionGroup.__subclasses__()
+        name: p.annotation
+        for name, p in own.items()
+        if OptionGroup in getattr(p.annotation, "__mro__", ())
     }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
     parameters = [p for name, p in own.items() if name not in groups]

@@ -20,13 +20,20 @@ from partitioner.cli.options import (
 from partitioner.cli.terminal import captioned, say
 from partitioner.core.calibration import Calibration
 from partitioner.core.errors import PartitionerError
-from partitioner.core.files import check_replaceable, read_document
-from partitioner.core.library import load_profile, locate, shipped_profiles
+from partitioner.core.files import check_replaceable
+from partitioner.core.library import load_profile, open_named, shipped_profiles
 from partitioner.core.profile import Profile, parse_mode
 from partitioner.core.units import parse_seconds
 from partitioner.reporting import findings_of, title
 
 ProfileName = Annotated[str, Argument(metavar="PROFILE", help="A file, or a shipped name.")]
+BatchSize = Annotated[
+    int | None, option("N", "Of a profile of several sizes: this one, measured or between them.")
+]
+
+
+def _at_batch(profile: Profile, size: int | None) -> Profile:
+    return profile if size is None else profile.at_batch(size)
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,26 @@ class SamplingOptions(OptionGroup):
         parse_seconds(self.budget)  # Before the wait for torch.
 
 
+@dataclass(frozen=True)
+class ProfiledModelOptions(ModelOptions):
+    batch: Annotated[
+        str | None, option("N[,N...]", "Another batch size, or several for one profile: 1,8,32.")
+    ] = None  # type: ignore[assignment]
+
+
+def _parse_batch(text: str) -> int | list[int]:
+    """One size, or a list of them."""
+    try:
+        sizes = [int(word) for word in text.split(",")]
+    except ValueError:
+        raise PartitionerError(f"Cannot read --batch {text}. Write 8, or 1,8,32.") from None
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
 def profile(
     model: Model,
     output: Output,
-    built: ModelOptions,
+    built: ProfiledModelOptions,
     machine: MachineOptions,
     sampling: SamplingOptions,
     mode: Annotated[
@@ -58,11 +81,20 @@ def profile(
     """
     check_replaceable(output, Profile)
     parse_mode(mode)
+    batch = None if built.batch is None else _parse_batch(built.batch)
     from partitioner import profiling
+    from partitioner.workloads import workload
 
-    work = built.workload(model)
+    keywords = built.keywords()
+    keywords["batch"] = None if isinstance(batch, list) else batch
     result = profiling.profile(
-        work, mode=mode, until=until, progress=True, **vars(machine), **vars(sampling)
+        workload(model, **keywords),
+        mode=mode,
+        batch_sizes=batch if isinstance(batch, list) else None,
+        until=until,
+        progress=True,
+        **vars(machine),
+        **vars(sampling),
     )
     result.save(output)
     say(title(result), *findings_of(result), f"Wrote {output}.")
@@ -74,19 +106,25 @@ def profile_all(
     machine: MachineOptions,
     sampling: SamplingOptions,
     mode: Annotated[list[str] | None, option("MODE", "Default: both.", "--mode")] = None,
-    batch: Annotated[list[int] | None, option("N", "Default: each model's own.")] = None,
+    batch: Annotated[
+        list[str] | None,
+        option(
+            "N[,N...]", "Each --batch gives one file, of those sizes. Default: the model's own."
+        ),
+    ] = None,
 ) -> None:
     """Profile several models, modes and batch sizes. Run it again to resume.
 
-    Example: partitioner profile-all alexnet resnet18 --batch 1 --batch 8 -o pi
+    Example: partitioner profile-all alexnet resnet18 --batch 1,8,32 -o pi
     """
+    batches = [_parse_batch(text) for text in batch or ()]
     from partitioner import profiling
 
     failures = []
     modes = mode or ("training", "inference")
     options = vars(machine) | vars(sampling)
     for name, outcome in profiling.profile_all(
-        models, output, modes=modes, batches=batch or (), progress=True, **options
+        models, output, modes=modes, batches=batches, progress=True, **options
     ):
         if isinstance(outcome, PartitionerError):
             failures.append(f"{name}: {outcome}")
@@ -101,6 +139,7 @@ def show(
         str | None, Argument(metavar="[PROFILE]", help="With none, list the shipped ones.")
     ] = None,
     memory: Annotated[bool, option(None, "Also show each node's memory.", "--memory")] = False,
+    batch_size: BatchSize = None,
 ) -> None:
     """Print a profile's nodes and cut points.
 
@@ -110,16 +149,19 @@ def show(
         return say(*shipped_profiles())
     from partitioner import reporting
 
-    loaded = read_document(locate(name), Profile, Calibration)
+    loaded = open_named(name, Profile, Calibration)
     if isinstance(loaded, Calibration):
         return say(*reporting.calibration_lines(loaded))
     assert isinstance(loaded, Profile)
+    loaded = _at_batch(loaded, batch_size)
     if memory and not loaded.memory:
         raise PartitionerError(f"{name} holds no memory measurements.")
     tables = [reporting.node_table(loaded)]
     if memory:
         tables.append(reporting.memory_table(loaded))
     tables.append(reporting.cut_table(loaded, tails=memory))
+    if loaded.other_sizes:
+        tables.append(reporting.batch_table(loaded))
     return say(title(loaded), *captioned(tables), "", *findings_of(loaded))
 
 
@@ -161,12 +203,12 @@ def import_(
     return say(title(result), *findings_of(result), f"Wrote {output}.")
 
 
-def export(name: ProfileName, output: Output) -> None:
+def export(name: ProfileName, output: Output, batch_size: BatchSize = None) -> None:
     """Write a profile as a CSV or xlsx table.
 
     Example: partitioner export pi.json -o pi.csv
     """
     from partitioner.importers import export_table
 
-    export_table(load_profile(name), output)
+    export_table(_at_batch(load_profile(name), batch_size), output)
     say(f"Wrote {output}.")

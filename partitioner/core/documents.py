@@ -3,8 +3,8 @@
 from typing import Any
 
 from partitioner.core.calibration import Calibration
-from partitioner.core.files import PathLike, read_document
-from partitioner.core.library import locate
+from partitioner.core.files import PathLike
+from partitioner.core.library import open_named
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Profile
@@ -15,4 +15,4 @@ DOCUMENTS = (Profile, Calibration, Plan, Link, Verification)
 
 def load(name: PathLike) -> Any:
     """Whatever was saved in a file, or the shipped profile or calibration of that name."""
-    return read_document(locate(name), *DOCUMENTS)
+    return open_named(name, *DOCUMENTS)

@@ -1,6 +1,8 @@
 """One model, measured on one machine."""
 
+import bisect
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -9,6 +11,13 @@ from msgspec.structs import astuple, replace
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import Document
 from partitioner.core.graph import Graph
+from partitioner.core.interpolation import (
+    REACH,
+    Blend,
+    graph_between,
+    memory_between,
+    structural_difference,
+)
 from partitioner.core.memory import Memory
 from partitioner.core.tabular import Row, Tabular
 
@@ -32,7 +41,8 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `head_s` and `tail_s` are its total when only a head, or only a tail, runs on the machine;
     an imported profile has neither. `first_s` is its total in the very first step. Entry k of
-    every node's samples comes from the same step.
+    every node's samples comes from the same step. `accumulate_s` is no part of a step: it is what
+    adding the node's gradients to earlier ones takes, which only a profile of several sizes has.
     """
 
     forward_s: Seconds
@@ -44,6 +54,7 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
     forward_samples_s: tuple[Seconds, ...] = ()
     backward_samples_s: tuple[Seconds, ...] = ()
     update_samples_s: tuple[Seconds, ...] = ()
+    accumulate_s: Seconds | None = None
 
     @property
     def total_s(self) -> float:
@@ -78,6 +89,17 @@ def _times(factor: float, value: Any) -> Any:
     return value and factor * value
 
 
+def _timing_between(low: Timing | None, high: Timing | None, blend: Blend) -> Timing | None:
+    def between(at_low: Any, at_high: Any) -> Any:
+        if isinstance(at_low, tuple):
+            return tuple(map(blend.of, at_low, at_high))
+        return None if at_low is None or at_high is None else blend.of(at_low, at_high)
+
+    if low is None or high is None:
+        return None
+    return Timing(*map(between, astuple(low), astuple(high)))
+
+
 class Machine(msgspec.Struct, frozen=True):
     """What was measured on. Nothing here identifies a host or a person."""
 
@@ -100,6 +122,7 @@ class Method(msgspec.Struct, frozen=True, omit_defaults=True):
     """How it was measured. `warmup_steps` leaves the first step out.
 
     `profile-all` notes a `digest` of the model and of its own options, to know a stale profile by.
+    `estimated_from` has the two measured batch sizes, if `batch_size` itself was not measured.
     """
 
     date: str
@@ -112,6 +135,7 @@ class Method(msgspec.Struct, frozen=True, omit_defaults=True):
     samples: int
     halves_timed: int
     digest: str | None = None
+    estimated_from: tuple[int, int] | None = None
 
 
 class Quality(msgspec.Struct, frozen=True):
@@ -190,6 +214,10 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
 
     Times already include `scale`. An imported profile has no machine, method, quality, memory
     or wire cost.
+
+    A profile of several batch sizes is that of one of them, and holds the rest as `other_sizes`.
+    It `is_divisible` if micro-batches give the whole batch's result. If they do not, `coupling`
+    says why, and None means that nobody has checked.
     """
 
     FORMAT: ClassVar[str] = "profile"
@@ -208,6 +236,9 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     graph: Graph
     timings: tuple[Timing | None, ...]
     memory: Memory | None = None
+    is_divisible: bool | None = None
+    coupling: str | None = None
+    other_sizes: tuple["Profile", ...] = ()
 
     def __post_init__(self) -> None:
         nodes = self.graph.nodes
@@ -230,6 +261,16 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
             raise PartitionerError("The nodes have different numbers of samples.")
         if self.memory:
             self._check_memory(self.memory)
+        if self.other_sizes:
+            self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        if len(self._by_size()) <= len(self.other_sizes):
+            raise PartitionerError("Each of a profile's batch sizes must be known, and held once.")
+        for other in self.other_sizes:
+            if other.other_sizes or (other.mode, other.scale) != (self.mode, self.scale):
+                raise PartitionerError("A profile's batch sizes must have one mode and one scale.")
+            check_same_structure({self.batch_size: self.graph, other.batch_size: other.graph})
 
     def _check_memory(self, memory: Memory) -> None:
         node_count = len(self.graph.nodes)
@@ -251,6 +292,61 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     def total_s(self) -> float:
         """One step of the nodes that were measured."""
         return math.fsum(timing.total_s for timing in self.timings if timing)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The batch that `graph`, `timings` and `memory` are of, if it is known."""
+        return self.method.batch_size if self.method else None
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Every batch size that the profile holds, in rising order."""
+        return list(self._by_size())
+
+    @property
+    def batch_range(self) -> range:
+        """The batch sizes that `at_batch` takes: those between the measured ones, or near them."""
+        if len(sizes := self.batch_sizes) < 2:
+            return range(sizes[0], sizes[0] + 1) if sizes else range(0)
+        return range(math.ceil(sizes[0] / REACH), math.floor(sizes[-1] * REACH) + 1)
+
+    def at_batch(self, size: int) -> "Profile":
+        """An ordinary profile of that batch: as measured, or else from the two nearest sizes."""
+        if isinstance(size, bool) or size not in self.batch_range:
+            raise PartitionerError(self._out_of_reach(size))
+        size = int(size)
+        measured = self._by_size()
+        if size in measured:
+            return replace(measured[size], other_sizes=()) if self.other_sizes else self
+        sizes = list(measured)
+        above = min(max(bisect.bisect(sizes, size), 1), len(sizes) - 1)
+        blend = Blend(size, sizes[above - 1], sizes[above])
+        graph = graph_between({own: profile.graph for own, profile in measured.items()}, blend)
+        return _profile_between(measured[blend.low], measured[blend.high], graph, blend)
+
+    def with_own_batch(self, size: int) -> "Profile":
+        """The same measurements, as the profile of one of `batch_sizes`."""
+        return combine([self.at_batch(own) for own in self.batch_sizes], size)
+
+    def _by_size(self) -> dict[int, "Profile"]:
+        known = {own.batch_size: own for own in (self, *self.other_sizes) if own.batch_size}
+        return dict(sorted(known.items()))
+
+    def _out_of_reach(self, size: object) -> str:
+        if not (sizes := self.batch_sizes):
+            return f"The profile of {self.model} does not know its batch, so it has no other."
+        if len(sizes) == 1:
+            reach = f"{sizes[0]} only"
+        else:
+            first = self.batch_range[0]
+            last = self.batch_range[-1]
+            reach = (
+                f"{', '.join(map(str, sizes))}, and can price whole sizes from {first} to {last}"
+            )
+        said = f"{self.model} was measured with a batch of {reach}, not {size!r}."
+        if type(size) is not int or size < 1:
+            return said
+        return f"{said} Profile it with --batch {','.join(map(str, sorted([*sizes, size])))}."
 
     @property
     def real_machine(self) -> Machine | None:
@@ -294,4 +390,54 @@ class Profile(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
             timings=tuple(timing and timing.scaled(factor) for timing in self.timings),
             quality=quality,
             wire=self.wire and self.wire.scaled(factor),
+            other_sizes=tuple(other.scaled(factor) for other in self.other_sizes),
         )
+
+
+def combine(profiles: Sequence[Profile], own_size: int) -> Profile:
+    """One profile from ordinary ones of several batch sizes. `own_size` is one of those."""
+    own = next(profile for profile in profiles if profile.batch_size == own_size)
+    return replace(own, other_sizes=tuple(profile for profile in profiles if profile is not own))
+
+
+def check_same_structure(graphs: dict[Any, Graph]) -> None:
+    """Raise unless the graphs of these batch sizes differ only in their tensors' lengths."""
+    (size, graph), *others = graphs.items()
+    for other_size, other in others:
+        if how := structural_difference(graph, other):
+            raise PartitionerError(
+                f"The model runs differently at batches of {size} and {other_size}: {how}. One "
+                "profile cannot hold both, so profile them apart."
+            )
+
+
+def _profile_between(low: Profile, high: Profile, graph: Graph, blend: Blend) -> Profile:
+    assert low.method and high.method
+    method = replace(
+        high.method,
+        batch_size=blend.size,
+        samples=min(low.method.samples, high.method.samples),
+        estimated_from=(blend.low, blend.high),
+    )
+    quality = None
+    if low.quality and high.quality:
+        quality = Quality(
+            blend.of(low.quality.plain_step_s, high.quality.plain_step_s),
+            max(low.quality.sum_error, high.quality.sum_error, key=abs),
+            max(low.quality.spread, high.quality.spread),
+            max(low.quality.drift, high.quality.drift, key=abs),
+            low.quality.settled and high.quality.settled,
+        )
+    how = "interpolated between" if blend.low < blend.size < blend.high else "extrapolated from"
+    note = f"A batch of {blend.size} was not measured. It is {how} {blend.low} and {blend.high}."
+    pairs = zip(low.timings, high.timings, strict=True)
+    return replace(
+        high,
+        method=method,
+        quality=quality,
+        notes=(*dict.fromkeys(low.notes + high.notes), note),
+        graph=graph,
+        timings=tuple(_timing_between(*pair, blend) for pair in pairs),
+        memory=low.memory and high.memory and memory_between(low.memory, high.memory, blend),
+        other_sizes=(),
+    )

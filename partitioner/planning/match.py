@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from partitioner.core.differences import Difference, difference
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import Graph
+from partitioner.core.interpolation import with_ordering_of
 from partitioner.core.options import MachineName
 from partitioner.core.profile import Profile, Timing
 from partitioner.planning.tables import fill_gaps, same_size, stated_input_bytes
@@ -45,7 +44,7 @@ def match(profiles: Mapping[MachineName, Profile]) -> Match:
                 f"{leader}'s has {found.other}. Profile the same model in the same way on both."
             )
         if profile.source == reference.source and profile.graph is not reference.graph:
-            graph = _with_ordering_of(graph, profile.graph)
+            graph = with_ordering_of(graph, profile.graph)
         by_name = dict(zip(profile.graph.index, profile.timings, strict=True))
         own = [by_name.get(node.name) for node in graph.nodes]
         if profile.source == "imported" and reference.source == "measured":
@@ -88,15 +87,3 @@ def _difference_by_name(table: Graph, traced: Graph) -> Difference | None:
             what = f"the output of {node.name} (is the batch the same?)"
             return Difference(what, f"{own} B", f"{other} B")
     return None
-
-
-def _with_ordering_of(graph: Graph, other: Graph) -> Graph:
-    """What aliases what can vary with the machine, and a cut must be valid on both."""
-    nodes = list(graph.nodes)
-    for index, node in enumerate(other.nodes):
-        if node.after != nodes[index].after:
-            nodes[index] = replace(nodes[index], after=(*{*node.after, *nodes[index].after},))
-    ties = tuple(dict.fromkeys(graph.ties + other.ties))
-    if ties == graph.ties and tuple(nodes) == graph.nodes:
-        return graph
-    return replace(graph, nodes=tuple(nodes), ties=ties)

@@ -33,13 +33,14 @@ def profile_all(
     folder: PathLike,
     *,
     modes: Sequence[str] = ("training", "inference"),
-    batches: Sequence[int | None] = (),
+    batches: Sequence[int | list[int] | None] = (),
     device: str | None = None,
     threads: int | None = None,
     **options: Any,
 ) -> Iterator[tuple[str, str | PartitionerError]]:
     """Write `MODEL-MODE-bBATCH.json` for each combination, unless it is there already.
 
+    A list among `batches` gives one `MODEL-MODE.json` that holds all of its sizes.
     Gives each file's name with what became of it. One model's failure does not stop the rest.
     """
     wanted = [parse_mode(mode) for mode in modes]
@@ -48,11 +49,14 @@ def profile_all(
     sources: dict[Path, str] = {}
     for model, batch in itertools.product(models, batches or [None]):
         try:
-            work = workload(model, batch=batch)
+            several: dict[str, Any] = (
+                {"batch_sizes": sorted(set(batch))} if isinstance(batch, list) else {}
+            )
+            work = workload(model, batch=None if isinstance(batch, list) else batch)
             # Building a model can set torch's switches.
             machine = _machine(device, threads)
             batch_size = find_batch(work).size
-            size = f"-b{batch_size}" if batch_size else ""
+            size = f"-b{batch_size}" if batch_size and not several else ""
             for mode in wanted:
                 path = Path(folder) / (
                     re.sub(r"[^\w.-]", "_", f"{work.name}-{mode}{size}") + ".json"
@@ -61,12 +65,14 @@ def profile_all(
                     raise PartitionerError(
                         f"It and {sources[path]} would both be {path.name}. Rename one."
                     )
-                digest = _digest(work, mode, options)
+                digest = _digest(work, mode, options | several)
                 if path.exists():
                     _check_is_current(path, machine, digest)
                     yield path.name, "already there"
                     continue
-                measured = profile(work, mode=mode, device=device, threads=threads, **options)
+                measured = profile(
+                    work, mode=mode, device=device, threads=threads, **options | several
+                )
                 assert measured.method
                 replace(measured, method=replace(measured.method, digest=digest)).save(path)
                 yield path.name, "measured"

@@ -2,15 +2,26 @@
 
 import datetime
 import gc
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
+from torch.optim import Optimizer
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.profile import Method, Mode, Profile, parse_mode
+from partitioner.core.graph import Graph
+from partitioner.core.profile import (
+    Method,
+    Mode,
+    Profile,
+    check_same_structure,
+    combine,
+    parse_mode,
+)
 from partitioner.core.units import format_dtype, parse_seconds
 from partitioner.execution import Runner, describe_optimizer, make_optimizer
 from partitioner.hardware import (
@@ -23,9 +34,11 @@ from partitioner.hardware import (
 )
 from partitioner.introspection.sandbox import Sandbox, collector_paused
 from partitioner.introspection.templates import Scope, tensors_in
+from partitioner.profiling.accumulation import time_accumulation
+from partitioner.profiling.batch_sizes import Resizer, check_room, parse_batch_sizes
 from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Rig
-from partitioner.profiling.timer import Measurement, Schedule, Timer
+from partitioner.profiling.timer import Measurement, Schedule, Timer, measure_in_turns
 from partitioner.profiling.wire_cost import measure_wire
 from partitioner.tracing import Program
 from partitioner.workloads import (
@@ -39,6 +52,7 @@ from partitioner.workloads import (
 )
 
 MOST_REPEATS = 10_000
+_NO_MAIN_MEMORY = "DefaultCPUAllocator"
 
 
 @collector_paused()
@@ -48,6 +62,7 @@ def profile(
     kwargs: Any = None,
     *,
     mode: str = "training",
+    batch_sizes: Iterable[int] | None = None,
     repeats: int | None = None,
     loss: Callable[..., torch.Tensor] | None = None,
     labels: Any = None,
@@ -64,6 +79,7 @@ def profile(
 
     With no `repeats`, sampling goes on until the spread is small or `budget` is spent. With no
     `warmup`, that lasts until times settle. `until` measures only the head up to that node.
+    With `batch_sizes`, the profile holds each of those, made from the example's samples.
     """
     work = as_workload(
         model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer, name=name
@@ -71,6 +87,7 @@ def profile(
     if repeats is not None and not 1 <= repeats <= MOST_REPEATS:
         raise PartitionerError(f"Cannot take {repeats} samples. Give from 1 to {MOST_REPEATS}.")
     schedule = Schedule(repeats, warmup, parse_seconds(budget))
+    sizes = None if batch_sizes is None else parse_batch_sizes(batch_sizes)
     with Sandbox() as sandbox, ProgressLine(f"{work.name}, {mode}", shown=progress) as line:
         set_threads(threads)
         settle_allocator()
@@ -78,26 +95,63 @@ def profile(
         sandbox.remember_random_state(target)
         if target.type == "cuda":
             sandbox.enter_context(torch.cuda.device(target))
-        return _Profiler(work, parse_mode(mode), target, until, schedule, line).run()
+        setup = _Setup(parse_mode(mode), target, until, schedule, line)
+        return _Profiler(work, setup).run() if sizes is None else _profile_sizes(work, sizes, setup)
+
+
+class _Setup(NamedTuple):
+    mode: Mode
+    device: torch.device
+    until: str | None
+    schedule: Schedule
+    progress: Callable[..., None]
+
+
+def _profile_sizes(work: Workload, sizes: list[int], setup: _Setup) -> Profile:
+    """While memory runs out, the largest size is given up. The last one may keep only a head."""
+    resized = Resizer(work)
+    fitting = list(sizes)
+    profiles: list[Profile] = []
+    while len(fitting) > 1 and not profiles:
+        try:
+            profiles = _Profiler(work, setup).run_in_turns(fitting, resized)
+            profiles = profiles or [_Profiler(resized(size), setup).run() for size in fitting]
+        except Exception as error:
+            if not (isinstance(error, MemoryError) or _NO_MAIN_MEMORY in str(error)):
+                _raise_unless_out_of_memory(error)
+            fitting.pop()
+        _release_memory()
+    profiles = profiles or [_Profiler(resized(fitting[0]), setup).run()]
+    notes = []
+    if lost := sizes[len(fitting) :]:
+        notes.append(f"A batch of {lost[0]} or more does not fit in memory, and was not measured.")
+    profiles = [
+        replace(
+            own,
+            method=own.method and replace(own.method, batch_size=size),
+            notes=(*own.notes, *notes),
+        )
+        for size, own in zip(fitting, profiles, strict=True)
+    ]
+    return combine(
+        profiles, resized.example_size if resized.example_size in fitting else fitting[-1]
+    )
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class _Profiler:
-    def __init__(
-        self,
-        work: Workload,
-        mode: Mode,
-        device: torch.device,
-        until: str | None,
-        schedule: Schedule,
-        progress: ProgressLine,
-    ) -> None:
+    def __init__(self, work: Workload, setup: _Setup) -> None:
         self._work = work
-        self._mode = mode
-        self._device = device
-        self._until = until
-        self._schedule = schedule
-        self._progress = progress
-        self._clock = clock_for(device)
+        self._mode = setup.mode
+        self._device = setup.device
+        self._until = setup.until
+        self._schedule = setup.schedule
+        self._progress = setup.progress
+        self._clock = clock_for(setup.device)
         self._optimizer_name: str | None = None
 
     def run(self) -> Profile:
@@ -111,16 +165,46 @@ class _Profiler:
         with self._traced(torch.device("cpu")) as (program, _):
             return self._profile(program, self._measure_what_fits(program))
 
+    def run_in_turns(self, sizes: Sequence[int], resized: Resizer) -> list[Profile]:
+        """One profile for each size, or none if the sizes cannot share the model."""
+        with self._prepared(self._device) as sandbox:
+            programs = [self._trace(resized(sizes[0]), self._device, sandbox)]
+            if _may_keep_a_batch(programs[0].graph):
+                return []
+            count = self._wanted(programs[0])
+            optimizer = self._optimizer(programs[0], sandbox, count)
+            timers = [self._timer(programs[0], count, optimizer, self._schedule)]
+            for smaller, size in itertools.pairwise(sizes):
+                if self._device.type == "cpu":
+                    input_bytes = sum(tensor.size_bytes for tensor in programs[-1].graph.inputs)
+                    check_room(timers[-1].memory, input_bytes, size / smaller)
+                programs.append(self._trace(resized(size), self._device, sandbox))
+                check_same_structure({sizes[0]: programs[0].graph, size: programs[-1].graph})
+                timers.append(self._timer(programs[-1], count, optimizer, self._schedule))
+            measured = measure_in_turns(timers, self._clock, self._schedule.budget_s)
+            profiles = list(map(self._profile, programs, measured))
+            if self._mode == "inference":
+                return profiles
+            adding_s = time_accumulation(timers[0].whole.parameters, self._clock)
+            return [_with_accumulation(own, adding_s) for own in profiles]
+
     @contextmanager
-    def _traced(self, device: torch.device) -> Iterator[tuple[Program, Sandbox]]:
+    def _prepared(self, device: torch.device) -> Iterator[Sandbox]:
         work = self._work
-        self._progress("tracing")
         with Sandbox(work.model, work.loss) as sandbox:
             enter_mode(work, self._mode, sandbox)
             move_modules(work, device)
-            now_s = self._clock.now_s
-            program = trace_step(work, self._mode, device, sandbox, until=self._until, now_s=now_s)
-            yield program, sandbox
+            yield sandbox
+
+    def _trace(self, work: Workload, device: torch.device, sandbox: Sandbox) -> Program:
+        self._progress("tracing")
+        now_s = self._clock.now_s
+        return trace_step(work, self._mode, device, sandbox, until=self._until, now_s=now_s)
+
+    @contextmanager
+    def _traced(self, device: torch.device) -> Iterator[tuple[Program, Sandbox]]:
+        with self._prepared(device) as sandbox:
+            yield self._trace(self._work, device, sandbox), sandbox
 
     def _wanted(self, program: Program) -> int:
         """How many nodes to measure. Tracing could not always stop where it was asked to."""
@@ -136,35 +220,41 @@ class _Profiler:
     def _measure(
         self, program: Program, sandbox: Sandbox, count: int, schedule: Schedule
     ) -> Measurement:
-        work = self._work
-        nodes = range(count)
-        inputs = program.recording.inputs
-        shapes = {slot: tuple(tensor.shape) for slot, tensor in inputs.items()}
-        optimizer = None
-        if self._mode == "training":
-            parameters = [
-                t for node in nodes for t in program.state(node) if isinstance(t, nn.Parameter)
-            ]
-            sandbox.lend(parameter for parameter in parameters if parameter.requires_grad)
-            optimizer = make_optimizer(work.optimizer, parameters)
-        if optimizer:
+        timer = self._timer(program, count, self._optimizer(program, sandbox, count), schedule)
+        return measure_in_turns([timer], self._clock, schedule.budget_s)[0]
+
+    def _optimizer(self, program: Program, sandbox: Sandbox, count: int) -> Optimizer | None:
+        """For the first `count` nodes, whose weights it borrows."""
+        if self._mode != "training":
+            return None
+        parameters = [
+            t for node in range(count) for t in program.state(node) if isinstance(t, nn.Parameter)
+        ]
+        sandbox.lend(parameter for parameter in parameters if parameter.requires_grad)
+        if optimizer := make_optimizer(self._work.optimizer, parameters):
             self._optimizer_name = describe_optimizer(optimizer)
             # The same arithmetic, but the weights cannot drift to values that compute differently.
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] and group["lr"] * 0
+        return optimizer
 
-        def measure(placed: dict[int, torch.Tensor]) -> Measurement:
-            rig = Rig(program, nodes, placed, shapes, optimizer)
-            return Timer(rig, shapes, self._device, self._clock, schedule, self._progress).measure()
+    def _timer(
+        self, program: Program, count: int, optimizer: Optimizer | None, schedule: Schedule
+    ) -> Timer:
+        inputs = program.recording.inputs
+        shapes = {slot: tuple(tensor.shape) for slot, tensor in inputs.items()}
 
-        return place(inputs, self._device, measure)
+        def start(placed: dict[int, torch.Tensor]) -> Timer:
+            rig = Rig(program, range(count), placed, shapes, optimizer)
+            return Timer(rig, shapes, self._device, self._clock, schedule, self._progress)
+
+        return place(inputs, self._device, start)
 
     def _measure_what_fits(self, program: Program) -> Measurement:
         """Find the longest head that the accelerator has room for, by bisection."""
 
         def attempt(count: int, schedule: Schedule) -> Measurement | None:
-            gc.collect()
-            torch.cuda.empty_cache()
+            _release_memory()
             try:
                 with Sandbox(self._work.model, self._work.loss) as sandbox:
                     self._move(program, count)
@@ -238,6 +328,20 @@ class _Profiler:
             timings=(*measured.timings, *(None for _ in graph.nodes[count:])),
             memory=measured.memory if count == len(graph.nodes) else None,
         )
+
+
+def _may_keep_a_batch(graph: Graph) -> bool:
+    """Whether a module's own state may have the batch's shape. A norm's statistics never do."""
+    resident = (state for state in graph.states if state.kind == "resident")
+    return any("Norm" not in graph.nodes[node].kind for state in resident for node in state.nodes)
+
+
+def _with_accumulation(profile: Profile, adding_s: dict[int, float]) -> Profile:
+    timings = (
+        timing and replace(timing, accumulate_s=adding_s.get(node, 0.0))
+        for node, timing in enumerate(profile.timings)
+    )
+    return replace(profile, timings=tuple(timings))
 
 
 def _raise_unless_out_of_memory(error: Exception) -> None:

@@ -1,6 +1,7 @@
 """Timing every node from whole steps."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,6 @@ from partitioner.execution import Runner, Shapes, Tensors
 from partitioner.hardware import Clock
 from partitioner.profiling import corrections, samples
 from partitioner.profiling.allocations import measure_memory
-from partitioner.profiling.progress import ProgressLine
 from partitioner.profiling.rig import Probe, Rig
 from partitioner.profiling.samples import Floats
 
@@ -25,6 +25,8 @@ _HALF_RUNS_SHARE = 0.15
 _SAMPLES_PER_PLAIN_STEP = 4
 # In shorter steps a GPU waits for Python, which makes them noisy. They get more runs.
 _CHEAP_S = 0.05
+# A longer step hardly depends on what the step before it left in the caches.
+_FEELS_CACHES_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,10 @@ class _Stopwatch(Probe):
 
 
 class Timer:
-    """Measures the rig `whole`, which starts at the first node."""
+    """Measures the rig `whole`, which starts at the first node. It first takes a step and warms up.
+
+    `measure_in_turns` does the rest.
+    """
 
     def __init__(
         self,
@@ -68,69 +73,94 @@ class Timer:
         device: torch.device,
         clock: Clock,
         schedule: Schedule,
-        progress: ProgressLine,
+        progress: Callable[..., None],
     ) -> None:
-        self._whole = whole
+        self.whole = whole
         self._shapes = shapes
         self._clock = clock
         self._schedule = schedule
         self._progress = progress
         self._count = len(whole.nodes)
-        self._device = device
         self._cheap_s = _CHEAP_S if clock.runs_ahead else 0.0
+        self._samples_s: list[Floats] = []
+        self._steps_s: list[float] = []
+        self._heads_s: dict[int, list[float]] = {}
+        self._tails_s: dict[int, list[float]] = {}
 
-    def measure(self) -> Measurement:
-        """Take the first step, warm up and sample."""
-        whole = self._whole
-        schedule = self._schedule
-        count = self._count
         whole.prepare()
-        self._progress("first step")
-        first_s = self._probed_step()
+        progress("first step")
+        self._first_s = self._probed_step()
         # Tracing was the very first forward pass, and took any start-up cost.
-        first_s[0] = [
-            sum(action.first_s for action in unit.actions) for unit in whole.program.units[:count]
-        ]
-        memory = measure_memory(whole, self._device)
-        warmup_s = self._warm_up()
-        settled = samples.has_settled(warmup_s)
-        plain_s = warmup_s[-samples.PATIENCE :] if settled else []
+        units = whole.program.units[: self._count]
+        self._first_s[0] = [sum(action.first_s for action in unit.actions) for unit in units]
+        self.memory = measure_memory(whole, device)
+        self._warmup_s = self._warm_up()
+        self._settled = samples.has_settled(self._warmup_s)
+        self._plain_s = self._warmup_s[-samples.PATIENCE :] if self._settled else []
 
-        deadline_s = self._clock.now_s() + schedule.budget_s
-        samples_s: list[Floats] = []
-        steps_s: list[float] = []
-        heads_s: dict[int, list[float]] = {}
-        tails_s: dict[int, list[float]] = {}
-        while not self._done(steps_s, deadline_s):
-            goal = f" of {schedule.repeats}" if schedule.repeats else ""
-            self._progress("sampling", f"{len(steps_s) + 1}{goal}")
-            samples_s.append(self._probed_step())
-            steps_s.append(float(samples_s[-1].sum()))
-            if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < self._cheap_s:
-                plain_s.append(self._plain_step(whole))
+    def forget_warm_up(self) -> None:
+        """Take no times from the warm-up, during which the machine may have had another speed."""
+        self._plain_s = []
+
+    def rewarm(self) -> None:
+        """Fill the caches again after another size's turn, unless a step is too long to tell."""
+        if not self._steps_s or self._steps_s[-1] < _FEELS_CACHES_S:
+            self.whole.step()
+
+    def sample(self) -> None:
+        """Time each node in one more step."""
+        steps_s = self._steps_s
+        goal = f" of {self._schedule.repeats}" if self._schedule.repeats else ""
+        self._progress("sampling", f"{len(steps_s) + 1}{goal}")
+        self._samples_s.append(self._probed_step())
+        steps_s.append(float(self._samples_s[-1].sum()))
+        if len(steps_s) % _SAMPLES_PER_PLAIN_STEP == 1 or steps_s[-1] < self._cheap_s:
+            self._plain_s.append(self._plain_step(self.whole))
+
+    def has_enough(self, *, out_of_time: bool) -> bool:
+        """Whether sampling can stop."""
+        if self._schedule.repeats is not None:
+            return len(self._steps_s) >= self._schedule.repeats
+        return samples.has_enough(self._steps_s, out_of_time=out_of_time)
+
+    def time_halves(self) -> Iterator[None]:
+        """Time some heads and tails alone, with a pause after each."""
         self._progress("timing halves")
-        spread = samples.spread(steps_s)
-        plain_step_s = float(np.median(plain_s))
-        phases_s = samples.typical(np.array(samples_s))
-        phases_s = corrections.without_probes(
-            phases_s, plain_s, spread, runs_ahead=self._clock.runs_ahead
-        )
-        node_s = phases_s.sum(axis=0)
+        node_s = self._phases_s().sum(axis=0)
+        sample_count = len(self._steps_s)
         # The more that sampling was given, the more the halves are.
-        samples_per_round = 2 if plain_step_s < self._cheap_s else samples.USUAL_SAMPLES
-        for _ in range(min(3, len(steps_s) // samples_per_round) or len(steps_s) > 1):
+        is_cheap = np.median(self._plain_s) < self._cheap_s
+        samples_per_round = 2 if is_cheap else samples.USUAL_SAMPLES
+        for _ in range(min(3, sample_count // samples_per_round) or sample_count > 1):
             for rig in self._halves(node_s):
-                runs_s = (tails_s if rig.nodes.start else heads_s).setdefault(len(rig.nodes), [])
+                by_length = self._tails_s if rig.nodes.start else self._heads_s
+                runs_s = by_length.setdefault(len(rig.nodes), [])
                 runs_s += self._time_alone(rig, float(node_s.sum()))
+                yield
 
-        head_s = corrections.corrected(node_s, heads_s | {count: plain_s}, spread)
-        tail_s = corrections.corrected(node_s[::-1], tails_s | {count: plain_s}, spread)[::-1]
-        figures = np.vstack([phases_s, head_s, tail_s, first_s.sum(axis=0)]).T.tolist()
+    def _phases_s(self) -> Floats:
+        return corrections.without_probes(
+            samples.typical(np.array(self._samples_s)),
+            self._plain_s,
+            samples.spread(self._steps_s),
+            runs_ahead=self._clock.runs_ahead,
+        )
+
+    def result(self) -> Measurement:
+        """What the samples and the halves say."""
+        spread = samples.spread(self._steps_s)
+        plain_step_s = float(np.median(self._plain_s))
+        phases_s = self._phases_s()
+        node_s = phases_s.sum(axis=0)
+        whole_s = {self._count: self._plain_s}
+        head_s = corrections.corrected(node_s, self._heads_s | whole_s, spread)
+        tail_s = corrections.corrected(node_s[::-1], self._tails_s | whole_s, spread)[::-1]
+        figures = np.vstack([phases_s, head_s, tail_s, self._first_s.sum(axis=0)]).T.tolist()
         # Nanoseconds are finer than any clock here, and keep the file short.
         kept = (
-            np.array(samples_s)
+            np.array(self._samples_s)
             .round(9)
-            .transpose(2, 1, 0)[:, : 3 if whole.training else 1]
+            .transpose(2, 1, 0)[:, : 3 if self.whole.training else 1]
             .tolist()
         )
         return Measurement(
@@ -139,12 +169,12 @@ class Timer:
                 plain_step_s,
                 float(node_s.sum()) / plain_step_s - 1,
                 spread,
-                samples.drift(steps_s),
-                settled,
+                samples.drift(self._steps_s),
+                self._settled,
             ),
-            memory,
-            len(warmup_s) + 1,
-            len(heads_s) + len(tails_s),
+            self.memory,
+            len(self._warmup_s) + 1,
+            len(self._heads_s) + len(self._tails_s),
         )
 
     def _warm_up(self) -> list[float]:
@@ -152,18 +182,13 @@ class Timer:
         fixed = self._schedule.warmup
         while len(steps_s) < (samples.MOST_WARMUP_STEPS if fixed is None else fixed):
             self._progress("warming up", str(len(steps_s) + 1))
-            steps_s.append(self._plain_step(self._whole))
+            steps_s.append(self._plain_step(self.whole))
             out_of_time = (
                 len(steps_s) > samples.PATIENCE and sum(steps_s) > 3 * self._schedule.budget_s
             )
             if fixed is None and (samples.has_settled(steps_s) or out_of_time):
                 break
         return steps_s
-
-    def _done(self, steps_s: list[float], deadline_s: float) -> bool:
-        if self._schedule.repeats is not None:
-            return len(steps_s) >= self._schedule.repeats
-        return samples.has_enough(steps_s, out_of_time=self._clock.now_s() > deadline_s)
 
     def _plain_step(self, rig: Rig) -> float:
         start_s = self._clock.now_s()
@@ -173,17 +198,17 @@ class Timer:
     def _probed_step(self) -> Floats:
         """Each node's forward, backward and update time, as three rows."""
         self._clock.now_s()
-        self._whole.step(stopwatch := _Stopwatch(self._clock))
+        self.whole.step(stopwatch := _Stopwatch(self._clock))
         stamps_s = self._clock.read([*stopwatch.marks, self._clock.mark()])
         spans_s = np.maximum(np.diff(stamps_s), 0)
         phases_s = np.bincount(stopwatch.moments, spans_s, 3 * self._count).reshape(3, -1)
-        if self._whole.updates_at_once:
+        if self.whole.updates_at_once:
             phases_s[2] = phases_s[2].sum() * self._weight_shares
         return np.array([phases_s[0], phases_s[1, ::-1], phases_s[2]])
 
     @cached_property
     def _weight_shares(self) -> Floats:
-        owned = (self._whole.parameters.get(node, ()) for node in self._whole.nodes)
+        owned = (self.whole.parameters.get(node, ()) for node in self.whole.nodes)
         sizes_bytes = np.array([sum(p.nbytes for p in own) for own in owned], dtype=float)
         shares: Floats = sizes_bytes / (sizes_bytes.sum() or 1.0)
         return shares
@@ -197,7 +222,7 @@ class Timer:
         return runs_s
 
     def _halves(self, node_s: Floats) -> Iterator[Rig]:
-        whole = self._whole
+        whole = self.whole
         count = self._count
         program = whole.program
         inputs = dict(whole.inputs)
@@ -211,9 +236,9 @@ class Timer:
 
     def _advance(self, inputs: Tensors, nodes: range) -> Tensors:
         """What is there to be read after `nodes` have run, as a tail would receive it."""
-        program = self._whole.program
+        program = self.whole.program
         # A model may differentiate inside its forward pass, but then by an input that asks for it.
-        with torch.set_grad_enabled(any(t.requires_grad for t in self._whole.inputs.values())):
+        with torch.set_grad_enabled(any(t.requires_grad for t in self.whole.inputs.values())):
             known = inputs | Runner(program, nodes).run(
                 program.recording.model, inputs, self._shapes
             )
@@ -222,3 +247,24 @@ class Timer:
             for index in program.cuts.entering(range(nodes.stop, len(program.units)))
             if (slot := program.slots[index]) in known
         }
+
+
+def measure_in_turns(timers: Sequence[Timer], clock: Clock, budget_s: float) -> list[Measurement]:
+    """Sample with each timer in turn until all have enough, or each has had about `budget_s`.
+
+    A machine's speed drifts for seconds at a time. In turns, every batch size meets the same
+    speeds, so the drift does not bend the curve through them.
+    """
+    takes_turns = len(timers) > 1
+    if takes_turns:
+        for timer in timers:
+            timer.forget_warm_up()
+    deadline_s = clock.now_s() + len(timers) * budget_s
+    while not all(timer.has_enough(out_of_time=clock.now_s() > deadline_s) for timer in timers):
+        for timer in timers:
+            if takes_turns:
+                timer.rewarm()
+            timer.sample()
+    for _ in itertools.zip_longest(*(timer.time_halves() for timer in timers)):
+        pass
+    return [timer.result() for timer in timers]

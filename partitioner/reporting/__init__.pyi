@@ -1,5 +1,6 @@
 from .api import remake as remake
 from .api import report as report
+from .breakdown import batch_table as batch_table
 from .breakdown import cut_table as cut_table
 from .breakdown import memory_table as memory_table
 from .breakdown import node_table as node_table

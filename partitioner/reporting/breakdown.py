@@ -39,6 +39,22 @@ def node_table(profile: Profile) -> Table:
     return Table("Each node, in one step", _filled(columns, rows), rows)
 
 
+def batch_table(profile: Profile) -> Table:
+    """One step at each batch size that was measured."""
+    rows: list[Row] = []
+    for size in profile.batch_sizes:
+        own = profile.at_batch(size)
+        row = {"batch_size": size, "step_s": own.total_s, "sample_s": own.total_s / size}
+        rows.append(row | {"spread": own.quality and own.quality.spread})
+    columns = [
+        Column("batch_size", "Batch"),
+        Column("step_s", "Step", "seconds"),
+        Column("sample_s", "For each sample", "seconds"),
+        Column("spread", "Spread", "share"),
+    ]
+    return Table("Each batch size", _filled(columns, rows), rows)
+
+
 def memory_table(profile: Profile) -> Table:
     """The memory that each node owns. Each storage counts once, at the node that first has it."""
     titles = {

@@ -32,6 +32,7 @@ def findings_of(profile: Profile) -> list[str]:
         *_first_run(timed),
         *_odd_backward(timed, profile.total_s),
         *_quality(profile),
+        *_sizes(profile),
         *profile.notes,
         *profile.graph.notes,
     ]
@@ -74,6 +75,18 @@ def _odd_backward(timed: Timed, step_s: float) -> Iterator[str]:
                 f"Backward is out of proportion in {where}: "
                 f"{format_number(ratio)}× the forward, and {share:.0%} of the step."
             )
+
+
+def _sizes(profile: Profile) -> Iterator[str]:
+    if not profile.other_sizes:
+        return
+    sizes = ", ".join(map(str, profile.batch_sizes))
+    yield f"These figures are for a batch of {profile.batch_size}. The profile holds {sizes}."
+    noisy = [own.batch_size for own in profile.other_sizes if own.quality and own.quality.is_noisy]
+    if noisy:
+        yield f"The times are noisy at a batch of {', '.join(map(str, noisy))}."
+    if profile.coupling:
+        yield f"Micro-batches would change the result. {profile.coupling}"
 
 
 def _quality(profile: Profile) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Pairing each workload's profiles, and its calibration, by name."""
 
 import os
+import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from partitioner.reporting.recipe import Case
 
 Profiles = Profile | Mapping[str, Profile] | PathLike
 Calibrations = Calibration | Mapping[str, Calibration | PathLike] | PathLike
+_BATCH_SUFFIX = re.compile(r"-b\d+$")
 
 
 def pair_profiles(given: list[Profiles]) -> tuple[Case, ...]:
@@ -25,12 +27,24 @@ def pair_profiles(given: list[Profiles]) -> tuple[Case, ...]:
         raise PartitionerError("Give two profiles or two folders, not one of each.")
     if singles:
         return (_case(singles[0].model, singles),)
-    for name in folders[0]:
-        if not all(name in folder for folder in folders):
-            raise PartitionerError(
-                f"The device has a profile {name}, and the other folder has none of that name."
-            )
-    return tuple(_case(name, [folder[name] for folder in folders]) for name in folders[0])
+    return tuple(
+        _case(name, [_partner(name, own, folder) for folder in folders])
+        for name, own in folders[0].items()
+    )
+
+
+def _partner(name: str, device: Profile, folder: Mapping[str, Profile]) -> Profile:
+    """The profile of that name, or else one of several batch sizes whose name differs by `-bN`."""
+    if name in folder:
+        return folder[name]
+    for other_name, other in folder.items():
+        is_alike = _BATCH_SUFFIX.sub("", other_name) == _BATCH_SUFFIX.sub("", name)
+        if is_alike and other.other_sizes:
+            size = device.batch_size
+            return other.with_own_batch(size) if size and size in other.batch_sizes else other
+    raise PartitionerError(
+        f"The device has a profile {name}, and the other folder has none of that name."
+    )
 
 
 def _case(name: str, profiles: list[Profile]) -> Case:

@@ -1,7 +1,7 @@
 """Models by name, with their inputs, losses and data."""
 
 from .api import workload
-from .batches import find_batch
+from .batches import find_batch, take_samples
 from .code import import_codec, import_object
 from .data import Call, calls_in, read_data
 from .definition import Workload, as_workload
