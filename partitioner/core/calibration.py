@@ -113,8 +113,10 @@ class Basis(msgspec.Struct, frozen=True):
     weights: tuple[float, ...]
 
     def has_weights(self, summary: tuple[float, ...]) -> bool:
-        """Whether `summary` is that of the same weights. An older file's has fewer numbers."""
-        pairs = zip(self.weights, summary, strict=False)
+        """Whether `summary` is that of the same weights."""
+        if len(summary) != len(self.weights):
+            return False
+        pairs = zip(self.weights, summary, strict=True)
         return all(math.isclose(own, other, abs_tol=_SAME_WEIGHTS) for own, other in pairs)
 
     def check_enough_for(self, max_change: float) -> None:

@@ -65,7 +65,7 @@ def read_document(path: PathLike, *kinds: type[D]) -> D:
         if header.version > kind.VERSION:
             raise PartitionerError(
                 f"it has the newer format version {header.version}, and this release reads "
-                f"up to {kind.VERSION}. Upgrade split-partitioner."
+                f"up to {kind.VERSION}. Upgrade Partitioner."
             )
         if header.version < 1:
             raise PartitionerError("it states no format version.")

@@ -73,7 +73,7 @@ def _library(package: str, *, extra: str) -> Any:
     except ImportError as error:
         raise PartitionerError(
             f"{extra}: models need the package {package} ({first_line(error)}). "
-            f"Install it: pip install 'split-partitioner[{extra}]'."
+            f"Install it from a clone of Partitioner: pip install '.[{extra}]'."
         ) from error
 
 

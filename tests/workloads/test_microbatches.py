@@ -1,6 +1,8 @@
 """Micro-batches against the whole batch, on data that the example did not show."""
 
 import copy
+import functools
+import random
 import re
 from collections import namedtuple
 from dataclasses import dataclass
@@ -172,6 +174,9 @@ COUPLED_LOSSES = {
     "selection": (lambda o, y: o[y > 0].mean(), masks),
     "masked_select": (lambda o, y: o.masked_select(y > 0).mean(), masks),
     "selected labels": (lambda o, y: F.cross_entropy(o[y >= 0], y[y >= 0]), classes),
+    "empty selection": (lambda o, y: o.mean() + o[y > 9].sum() / (1 + len(o[y > 9])), masks),
+    "a new tensor": (lambda o, y: o.mean() / torch.tensor([own.max() for own in y]).max(), masks),
+    "a copy": (lambda o, y: o.mean() / torch.as_tensor(y.max(), dtype=torch.half), masks),
     "nanmean": (lambda o, y: (o - y).nanmean(), scores),
     "hardest": (lambda o, y: (o - y).abs().flatten().topk(2).values.mean(), scores),
     "maximum": (lambda o, y: (o - y).max(), scores),
@@ -202,7 +207,7 @@ def test_a_coupled_loss_is_found_though_the_example_hides_it(name):
     work = pt.Workload(nn.Linear(4, CLASSES), (torch.ones(1, 4),), {}, labels(1), loss)
     splitter = Splitter(work, "training", CPU)
     assert "loss" in splitter.coupling
-    parts = splitter.split((torch.randn(8, 4),), {}, labels(8, True), 3)
+    parts = splitter.split((torch.randn(8, 4),), {}, labels(8), 3)
     assert [part.weight for part in parts] == [3 / 8, 3 / 8, 2 / 8]
 
 
@@ -366,7 +371,13 @@ def starting_from_data(m, x):
     return m.fc(x - m.shift).mean(1)
 
 
+def decaying(m, x):
+    m.fc.weight.data.mul_(1 - 1e-6)
+    return m.fc(x).mean(1)
+
+
 COUPLED_MODELS = {
+    "changes fc.weight": lambda: Net(decaying),
     "layer norm .BatchNorm1d. normalizes": lambda: Net(
         lambda m, x: m.fc(m.norm(x)).mean(1), norm=nn.BatchNorm1d(6)
     ),
@@ -445,6 +456,72 @@ def test_a_part_in_which_no_label_counts_joins_its_neighbour():
 
     assert parts(-100, 1, -100, 2, -100) == [(2, 0.5), (3, 0.5)]
     assert parts(-100, -100) == [(2, 1.0)]
+
+
+def test_a_coupled_workload_has_no_part_without_a_label_either():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, CLASSES))
+    work = pt.Workload(model, (torch.randn(4, 4),), {}, classes(4), F.cross_entropy)
+    parts = Splitter(work, "training", CPU).split(torch.randn(8, 4), {}, classes(8, True), 4)
+    assert [(len(part.labels), part.weight) for part in parts] == [(4, 0.5), (2, 0.25), (2, 0.25)]
+
+
+def test_ctc_over_bags_of_words():
+    def loss(out, labels):
+        return F.ctc_loss(out.view(len(out), 6, CLASSES).log_softmax(2).transpose(0, 1), *labels)
+
+    def call(size):
+        lengths = torch.randint(5, 7, (size,)), torch.randint(1, 4, (size,))
+        return (torch.randint(9, (size, 3)),), {}, (torch.randint(1, 5, (size, 3)), *lengths)
+
+    assert_trains_alike(pt.Workload(nn.EmbeddingBag(9, 6 * CLASSES), *call(2), loss), *call(7))
+
+
+def along(function):
+    return [lambda x, axis=axis: function(x, axis) for axis in range(3)]
+
+
+# Each keeps three axes. Which of them holds the samples changes on the way.
+OPERATIONS = [
+    *along(torch.softmax),
+    *along(torch.cumsum),
+    *along(lambda x, axis: x.sort(axis).values),
+    *along(lambda x, axis: x.flip(axis)),
+    *along(lambda x, axis: x + x.roll(1, axis)),
+    *along(lambda x, axis: x - x.amax(axis, keepdim=True)),
+    *along(lambda x, axis: x * x.select(axis, 0).unsqueeze(axis)),
+    *along(lambda x, axis: x.gather(axis, x.argsort(axis))),
+    *along(lambda x, axis: x.index_select(axis, torch.arange(x.shape[axis]))),
+    *along(lambda x, axis: torch.cat([x, x], axis)),
+    *along(lambda x, axis: x.transpose(axis, axis - 1)),
+    *along(lambda x, axis: x.transpose(axis, axis - 1)),
+    lambda x: x.transpose(0, 1).reshape(x.shape),
+    lambda x: x @ x.mT,
+    lambda x: x @ torch.ones(x.shape[2], 2),
+    lambda x: F.layer_norm(x, x.shape[1:]),
+    lambda x: F.group_norm(x, 1),
+    lambda x: F.avg_pool1d(x, 3, 1, 1),
+    lambda x: F.conv1d(x, torch.ones(2, x.shape[1], 1)),
+    lambda x: F.scaled_dot_product_attention(*[x[:, None].contiguous()] * 3)[:, 0],
+    lambda x: x[torch.arange(len(x)), x[:, :, 0].argmax(1)][:, None] + x,
+    lambda x: x.clone().index_put_((x > 0,), torch.tensor(0.5)),
+    lambda x: x.clone().add_(x[0]),
+]
+
+
+def test_no_random_chain_of_operations_is_called_independent_that_is_not():
+    independent = 0
+    for seed in range(150):
+        chain = random.Random(seed).choices(OPERATIONS, k=3)
+
+        def run(m, x, chain=chain):
+            return functools.reduce(lambda value, operation: operation(value), chain, m.fc(x))
+
+        # Zeros make most chains look independent to a comparison of values.
+        work = pt.Workload(Net(run, fc=nn.Linear(4, 4, bias=False)), (torch.zeros(2, 6, 4),))
+        if Splitter(work, "inference", CPU).coupling is None:
+            independent += 1
+            assert_infers_alike(work, sequences(7))
+    assert 30 < independent < 120
 
 
 def test_a_batch_stays_whole_if_an_ignored_class_sets_two_means_apart():

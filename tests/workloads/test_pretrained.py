@@ -206,7 +206,7 @@ def test_unknown_names_are_explained(name, message):
 @pytest.mark.parametrize(("package", "extra"), [("timm", "timm"), ("transformers", "hf")])
 def test_a_missing_package_names_its_extra(package, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(pt.PartitionerError, match=rf"split-partitioner\[{extra}\]"):
+    with pytest.raises(pt.PartitionerError, match=rf"pip install '\.\[{extra}\]"):
         pt.workload(f"{extra}:any")
 
 

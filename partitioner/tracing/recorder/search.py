@@ -36,6 +36,8 @@ def record(subject: Subject, sandbox: Sandbox) -> Recording:
     search = _Search(subject)
     attempt, outcome = search.best(Attempt())
     if read_places(attempt.state) and outcome.recording.complete:
+        # The first call may change what no later one does, as a layer that starts from data does.
+        sandbox.take_over(outcome.sandbox)
         values = _state_after_a_call(subject, outcome)
         attempt, outcome = search.best(replace(attempt, state_values=values))
         if outcome.unsettled:

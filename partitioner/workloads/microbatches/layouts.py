@@ -203,39 +203,44 @@ def output_layout(smaller: Any, larger: Any, sizes: tuple[int, int]) -> Layout:
     return layout
 
 
+class Unjoinable(PartitionerError):
+    """The error for one part of the output."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        self.cause = f"{name_of(path)} {problem}"
+        super().__init__(
+            f"The micro-batches' outputs cannot be joined: {self.cause}. Run the batch whole, or "
+            "leave that part out with outputs=."
+        )
+
+
 def join(outputs: Sequence[Any], layout: Layout, path: Path = ("output",)) -> Any:
     """The outputs of consecutive micro-batches as one."""
     first = outputs[0]
     where = layout.get(path)
 
-    def refusal(problem: str) -> PartitionerError:
-        return PartitionerError(
-            f"The micro-batches' outputs cannot be joined: {name_of(path)} {problem}. "
-            "Run the batch whole, or leave that part out with outputs=."
-        )
-
     if any(type(output) is not type(first) for output in outputs):
-        raise refusal("is of another type in each")
+        raise Unjoinable(path, "is of another type in each micro-batch")
     if isinstance(first, _ARRAYS) and isinstance(where, Along):
         concatenate: Callable[..., Any] = torch.cat if isinstance(first, Tensor) else np.concatenate
         try:
             return concatenate(list(outputs), where.axis)
         except (RuntimeError, ValueError, IndexError):
             shapes = ", ".join(format_shape(output.shape) for output in outputs)
-            raise refusal(f"has the shapes {shapes}") from None
+            raise Unjoinable(path, f"has the shapes {shapes}") from None
     if isinstance(first, _ARRAYS):
         if where is not WHOLE or not all(_is_equal(first, output) for output in outputs[1:]):
-            raise refusal("has no one axis along which the samples lie")
+            raise Unjoinable(path, "has no one axis along which the samples lie in order")
         return first
     if where is ITEMS:
         return _with_parts(first, dict(enumerate(itertools.chain(*outputs))))
     if _parts(first) is None:
         if not all(places.same(first, output) for output in outputs):
-            raise refusal("has another value in each")
+            raise Unjoinable(path, "has another value in each micro-batch")
         return first
     parts = [_parts(output) or {} for output in outputs]
     if any(own.keys() != parts[0].keys() for own in parts):
-        raise refusal("has other entries in each")
+        raise Unjoinable(path, "has other entries in each micro-batch")
     joined = {key: join([own[key] for own in parts], layout, (*path, key)) for key in parts[0]}
     return _with_parts(first, joined)
 

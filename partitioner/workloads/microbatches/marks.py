@@ -28,6 +28,7 @@ Marks = NDArray[np.uint8]
 
 # Those that torch does not tag as pointwise, in one release or another.
 _POINTWISE = names("""
+    zero
     to_copy clone copy fill masked_fill where native_dropout bernoulli normal uniform prelu_kernel
     hardswish hardsigmoid hardtanh hardshrink softshrink softplus elu celu gelu silu mish
     threshold leaky_relu log_sigmoid_forward rrelu_with_noise tril triu floor_divide rsub complex
@@ -117,6 +118,14 @@ class Rules:
         except (ValueError, IndexError, RuntimeError, ZeroDivisionError):
             return self._everything()
 
+    def selects_by_value(self) -> bool:
+        """Whether the samples' values decide the result's shape, which Python can then read."""
+        operation = self.operation
+        if operation.name == "index":
+            masks = (index for index in operation.tensors[1:] if index.element_size() == 1)
+            return any(self.of(mask).any() for mask in masks)
+        return operation.has_tag("dynamic_output_shape") and operation.name != "ctc_loss"
+
     def before_reduction(self) -> Marks:
         """Those of a loss's terms."""
         if self.operation.name in POINTWISE_LOSSES:
@@ -154,6 +163,12 @@ class Rules:
             return indices[..., None] | self._all_of([table])
         if name in ("index", "unsafe_index", "index_select"):
             return self._indexed()
+        if name == "ctc_loss":
+            scores, *others = self._read()
+            rows = (_only(own, 0).ravel() for own in others)
+            return _lying(_only(scores, 1).ravel() | _together(rows), 0, result.dim())
+        if name.startswith("embedding_bag"):
+            return self._bags()
         if name == "index_put":
             return self._put()
         return self._everything()
@@ -201,6 +216,12 @@ class Rules:
         samples = _only(sequence, axis).ravel() | _together(states)
         return _lying(samples, axis if result is self.operation.results[0] else -2, result.dim())
 
+    def _bags(self) -> Marks:
+        table, indices, offsets, *weights = self._read()
+        starts = self.operation.arguments["offsets"].cpu().numpy()
+        bags = np.bitwise_or.reduceat(_together([indices, *weights]), starts)
+        return bags[:, None] | self._all_of([table, offsets])
+
     def _product(self) -> Marks:
         *added, left, right = self._read()
         if right.ndim == 1:
@@ -224,9 +245,7 @@ class Rules:
         source = self.of(self.operation.tensors[0])
         indices = self._indices()
         if any(index is not None and index.dtype == torch.bool for index in indices):
-            if self._all_of(self._read()[1:]):
-                return self._everything()
-            return _index(source, indices)
+            return _index(source, indices) | self._all_of(self._read()[1:])
         free = [a for a, index in enumerate(indices) if index is not None and self.of(index).any()]
         marks = _index(np.broadcast_to(union(source, free), source.shape), indices)
         if not free:

@@ -109,7 +109,10 @@ def _kept_state(recording: Recording) -> tuple[list[str], list[str]]:
     names = [own.place.name for own in recording.effects if recording.state.get(own.place)]
     names += [own.place.name for own in recording.residents if own.is_read and not own.is_harmless]
     statistics: list[str] = []
-    changed = {id(recording.values[slot].tensor) for slot in sorted(recording.changed_buffers)}
+    written = (recording.values[slot] for action in recording.actions for slot in action.writes)
+    bases = [value if value.base is None else recording.values[value.base] for value in written]
+    bases += [recording.values[slot] for slot in recording.changed_buffers]
+    changed = {id(value.tensor) for value in bases if value.tensor is not None}
     for path, module in recording.model.named_modules():
         for name, tensor in own_tensors(module).items():
             if id(tensor) in changed:

@@ -32,6 +32,7 @@ from partitioner.workloads.microbatches import layouts
 from partitioner.workloads.microbatches.counts import input_recipe
 from partitioner.workloads.microbatches.draws import NoDraws
 from partitioner.workloads.microbatches.layouts import ITEMS, Along, Layout
+from partitioner.workloads.microbatches.marks import Marks
 from partitioner.workloads.microbatches.watch import Watch
 from partitioner.workloads.microbatches.weighting import Weighting
 
@@ -121,7 +122,7 @@ class _Trial:
             fewer, whole, watch = self._watched_runs()
         found = Findings(self._layout)
         pools = [pool for tensor in tensors_in(whole) if (pool := watch.pool_of(tensor))]
-        cause = _tangle(watch, whole) or self._first_tangle or watch.escape
+        cause = watch.escape or _tangle(watch, whole) or self._first_tangle
         if self._is_training:
             weighting = Weighting(pools[0].terms if pools else frozenset())
             cause = cause or weighting.conflict
@@ -129,14 +130,13 @@ class _Trial:
                 cause = cause or "the loss does not take every sample into account"
         else:
             weighting = Weighting()
-            found.outputs = layouts.output_layout(fewer, whole, (_FEWER, _SAMPLES))
+            found.outputs = _joinable_outputs(fewer, whole, watch)
             if pools:
                 cause = cause or f"{pools[0].origin} makes an output that is pooled over the batch"
         found.coupling = (
             cause or self._unseen_input() or self._difference(fewer, whole, found, weighting)
         )
-        if found.coupling is None:
-            found.weighting = weighting
+        found.weighting = Weighting(needed=frozenset(watch.counts)) if found.coupling else weighting
         return found
 
     def _watched_runs(self) -> tuple[Any, Any, Watch]:
@@ -186,19 +186,9 @@ class _Trial:
             yield
 
     def _mark(self, call: Any, watch: Watch, size: int) -> None:
-        bits = np.array([1 << sample for sample in range(size)], np.uint8)
         for path, where in self._used_layout():
-            value = layouts.at(call, path)
-            if where is ITEMS:
-                for bit, item in zip(bits, value, strict=True):
-                    for tensor in tensors_in(item):
-                        watch.mark(tensor, bit)
-            elif isinstance(value, Tensor):
-                marks = np.zeros((), np.uint8)
-                if isinstance(where, Along):
-                    rows = bits.repeat(value.shape[where.axis] // size)
-                    marks = rows.reshape(-1, *[1] * (value.dim() - where.axis - 1))
-                watch.mark(value, marks, input_recipe(path))
+            for tensor, marks in _marks_in_order(layouts.at(call, path), where, size):
+                watch.mark(tensor, marks, None if where is ITEMS else input_recipe(path))
 
     def _used_layout(self) -> Iterator[tuple[layouts.Path, Along | layouts.Other]]:
         """Without the entries inside of lists that are divided by their items."""
@@ -227,8 +217,8 @@ class _Trial:
         if not self._is_training:
             try:
                 joined = layouts.join([fewer, last], found.outputs)
-            except PartitionerError as error:
-                return str(error).partition(": ")[2].partition(". ")[0]
+            except layouts.Unjoinable as error:
+                return f"the {error.cause}"
             if not _are_close(tensors_in(joined), tensors_in(whole)):
                 return "a sample's output depends on its place in the batch, or on the batch size"
             return None
@@ -266,6 +256,36 @@ class _Trial:
             with NoDraws():
                 loss.backward()
         return [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+
+
+def _marks_in_order(
+    value: Any, where: Along | layouts.Other, size: int
+) -> list[tuple[Tensor, Marks]]:
+    """The marks of its tensors, if `value` holds `size` samples one after the other."""
+    bits = np.array([1 << sample for sample in range(size)], np.uint8)
+    if where is ITEMS:
+        items = zip(value, bits.repeat(len(value) // size), strict=True)
+        return [(tensor, np.array(bit)) for item, bit in items for tensor in tensors_in(item)]
+    if not isinstance(value, Tensor):
+        return []
+    if not isinstance(where, Along):
+        return [(value, np.zeros((), np.uint8))]
+    rows = bits.repeat(value.shape[where.axis] // size)
+    return [(value, rows.reshape(-1, *[1] * (value.dim() - where.axis - 1)))]
+
+
+def _joinable_outputs(fewer: Any, whole: Any, watch: Watch) -> Layout:
+    """Without those that grow with the batch but hold its samples in another order."""
+    layout = layouts.output_layout(fewer, whole, (_FEWER, _SAMPLES))
+
+    def is_in_order(path: layouts.Path) -> bool:
+        expected = _marks_in_order(layouts.at({"output": whole}, path), layout[path], _SAMPLES)
+        return all(
+            watch.pool_of(tensor) or not (watch.marks_of(tensor) & ~marks).any()
+            for tensor, marks in expected
+        )
+
+    return {path: layout[path] for path in filter(is_in_order, layout)}
 
 
 def _tangle(watch: Watch, result: Any) -> str | None:

@@ -37,7 +37,9 @@ Numbers = dict[tuple[str, int, str], set[tuple[float, ...]]]
 
 _COPIES = ("clone", "to_copy", "copy", "neg", "sum", "mean", "flip")
 _SUMS = ("add", "sub", "rsub")
-_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+# These get at values without an operator, and so do the constructors for a list of tensors.
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _TERMS = {"sum": Term.SUM, "mean": Term.MEAN}
 # As the operators of losses number their reductions.
 _REDUCTIONS = {1: Term.MEAN, 2: Term.SUM}
@@ -59,12 +61,14 @@ class Watch(internals.DispatchMode):
 
     `earlier` are the `numbers` of a run with fewer samples, by a factor of `growth`. A number that
     differs from those came from the batch size. `escape` is the first place at which the samples'
-    values went where they cannot be followed.
+    values went where they cannot be followed. `counts` are those of every mean cross-entropy, and
+    `outside` is the name for code that is in no layer.
     """
 
     def __init__(self, model: nn.Module, earlier: Numbers | None = None, growth: float = 1) -> None:
         super().__init__()
         self.numbers: Numbers = defaultdict(set)
+        self.counts: set[Count] = set()
         self.escape: str | None = None
         self.outside = "the model"
         self._names = {id(module): name for name, module in model.named_modules() if name}
@@ -147,6 +151,8 @@ class Watch(internals.DispatchMode):
         if not marked and growth == 1:
             return
         own = Rules(operation, self.marks_of)
+        if marked and own.selects_by_value():
+            self._note_escape("selects elements of the batch by their values")
         marks = [np.array(own.marks(result)) for result in operation.results]
         pool = self._pool_after(operation, own, marks, growth)
         for result, result_marks in zip(operation.results, marks, strict=True):
@@ -212,8 +218,6 @@ class Watch(internals.DispatchMode):
             return Pool(self._where(), frozenset({term}))
         if "batch_norm" in operation.name:
             return self._tangle("normalizes by the statistics of the batch")
-        if operation.has_tag("dynamic_output_shape") and operation.name != "index":
-            return self._tangle("selects elements by their values, across the batch")
         return self._tangle(f"may combine different samples in `{operation.name}`")
 
     def _pool_of_pooled(self, operation: Operation, pool: Pool, growth: float) -> Pool:
@@ -262,12 +266,10 @@ class Watch(internals.DispatchMode):
         is_legacy = given["size_average"] is not None or given["reduce"] is not None
         if given["reduction"] != "mean" or is_legacy or target.is_floating_point():
             return
-        if self.pool_of(scores) or not self.pool_of(result) or scores.dim() < 2:
-            return
         recipe = self._recipe_of(target)
-        terms = rules.union(self.marks_of(scores), [1]).squeeze(1) | self.marks_of(target)
-        if not recipe or is_mixed(terms):
+        if not recipe or not self.pool_of(result) or scores.dim() < 2:
             return
+        terms = rules.union(self.marks_of(scores), [1]).squeeze(1) | self.marks_of(target)
         class_weights = None
         if weights is not None:
             if self._is_marked(weights) or weights.requires_grad:
@@ -280,7 +282,9 @@ class Watch(internals.DispatchMode):
             and len(np.unique(terms)) == terms.size
         )
         count = Count(recipe, class_weights, ignore_index, is_usually_all)
-        self._set_pool(result, Pool(self._where(), frozenset({count})))
+        self.counts.add(count)
+        if not is_mixed(terms):
+            self._set_pool(result, Pool(self._where(), frozenset({count})))
 
     def _note_escape(self, how: str) -> None:
         self.escape = self.escape or f"{self._where()} {how}"
@@ -314,6 +318,9 @@ class _Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _READS:
             self._watch.note_read(args[0])
+        if function in _CONSTRUCTORS:
+            for tensor in flat_tensors([own for own in args if isinstance(own, list | tuple)]):
+                self._watch.note_read(tensor)
         if function is F.one_hot and (*args, kwargs.get("num_classes", -1))[1] > 0:
             with self._watch.checking():
                 return function(*args, **kwargs)

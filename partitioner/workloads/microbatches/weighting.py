@@ -1,5 +1,6 @@
 """What each micro-batch's loss is multiplied by, so that their sum is the whole batch's loss."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -12,9 +13,14 @@ from partitioner.workloads.microbatches.pools import Term
 
 @dataclass(frozen=True)
 class Weighting:
-    """The loss is a sum of `terms`. With none, each part weighs its share of the samples."""
+    """The loss is a sum of `terms`. With none, each part weighs its share of the samples.
+
+    A part in which one of the `needed` counts is zero has a loss of 0/0, as it has for a count
+    among the terms. It joins a neighbour.
+    """
 
     terms: frozenset[Term | Count] = frozenset()
+    needed: frozenset[Count] = frozenset()
 
     @property
     def conflict(self) -> str | None:
@@ -31,33 +37,32 @@ class Weighting:
             clashing = frozenset() if are_means else varying
         if len(clashing) < 2:
             return None
-        names = sorted(
-            term.value if isinstance(term, Term) else "a mean over the labels that count"
-            for term in clashing
-        )
+        names = sorted(term.value for term in clashing if isinstance(term, Term))
+        if counts := sum(isinstance(term, Count) for term in clashing):
+            names.append(
+                "a mean over the labels that count" if counts == 1 else "means over labels"
+            )
         return f"the loss adds {' and '.join(names)}, which need different weights"
 
     def weigh(
         self, bounds: list[int], part: Callable[[int, int], Any]
     ) -> list[tuple[int, int, float]]:
         """The start, end and weight of each part. `part(start, end)` gives its call."""
+        counts = [term for term in self.terms if isinstance(term, Count)]
+        of = functools.cache(lambda count, start, end: count.of(part(start, end)))
         size = bounds[-1]
-        spans = list(itertools.pairwise(bounds))
-        if Term.SUM in self.terms:
-            return [(start, end, 1.0) for start, end in spans]
-        amounts = [
-            [term.of(part(*span)) for span in spans]
-            for term in self.terms
-            if isinstance(term, Count)
+        ends = [
+            end
+            for start, end in itertools.pairwise(bounds)
+            if all(of(count, start, end) for count in (*counts, *self.needed))
         ]
+        spans = list(itertools.pairwise([0, *ends[:-1], size]))
+        if Term.SUM in self.terms or len(spans) == 1:
+            return [(start, end, 1.0) for start, end in spans]
+        amounts = [[of(count, *span) for span in spans] for count in counts]
         if Term.MEAN in self.terms or not amounts:
-            amounts.append([float(end - start) for start, end in spans])
-        if not all(map(sum, amounts)):
-            return [(0, size, 1.0)]
+            amounts.append([end - start for start, end in spans])
         shares, *others = ([amount / sum(own) for amount in own] for own in amounts)
         if not all(all(map(math.isclose, shares, other)) for other in others):
             return [(0, size, 1.0)]
-        # A part in which no label counts has a loss of 0/0, so it joins the next that has one.
-        counted = [(end, share) for (_, end), share in zip(spans, shares, strict=True) if share]
-        ends = [*(end for end, _ in counted[:-1]), size]
-        return list(zip([0, *ends], ends, (share for _, share in counted), strict=False))
+        return [(*span, share) for span, share in zip(spans, shares, strict=True)]
