@@ -6,7 +6,8 @@ flags of the commands are derived from that declaration.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from numbers import Real
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 import msgspec
 
@@ -16,6 +17,7 @@ from partitioner.core.units import parse_bytes, parse_seconds, parse_share, pars
 
 Objective = Literal["latency", "energy", "throughput"]
 MachineName = Literal["device", "edge", "server"]
+AUTO: Final = "auto"
 
 
 class Option(NamedTuple):
@@ -44,6 +46,13 @@ def parse_sizes(sizes: str | float | Mapping[str, str | float] | None) -> dict[s
     """Bytes by input name. A lone size is for `input`."""
     by_name = {"input": sizes} if isinstance(sizes, str | int | float) else sizes or {}
     return {name: parse_bytes(size) for name, size in by_name.items()}
+
+
+def _parse_count(given: Any) -> Any:
+    """A number, also if it is written as text. `Options` judges the rest."""
+    if isinstance(given, str):
+        return int(given) if given.strip().isdecimal() else given
+    return int(given) if isinstance(given, Real) and float(given).is_integer() else given  # type: ignore[call-overload]
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -107,9 +116,19 @@ class Options(msgspec.Struct, frozen=True):
     epoch_samples: int | None = Option(
         "samples", "N", "Also give the time for an epoch of N samples.", flag_type=int
     ).field()
-    batch_size: int | None = Option(
-        "batch_size", "N", "For --samples: the batch of an imported profile.", flag_type=int
+    batch_size: int | Literal["auto"] | None = Option(
+        "batch_size",
+        "N|auto",
+        "The batch to plan for, or the one with the most samples a second. For an imported "
+        "profile: the batch that it has.",
+        _parse_count,
     ).field()
+    micro_batches: int | Literal["auto"] = Option(
+        "micro_batches",
+        "N|auto",
+        "Overlap a step's computing and transfers, in N equal parts. Default: 1.",
+        _parse_count,
+    ).field(1)
     time_limit_s: float = Option(
         "time_limit", "TIME", "Stop a hard search, and give the gap. Default: 60s.", parse_seconds
     ).field(60.0)
@@ -119,7 +138,13 @@ class Options(msgspec.Struct, frozen=True):
             raise PartitionerError(
                 f"The objective {self.objective!r} is unknown. Use latency, energy or throughput."
             )
-        for name in ("clients", "epoch_samples", "batch_size"):
+        for name in ("batch_size", "micro_batches"):
+            count = getattr(self, name)
+            if count not in (None, AUTO) and not (isinstance(count, int) and count >= 1):
+                raise PartitionerError(
+                    f"{name} is {count}. Give a whole number, at least 1, or auto."
+                )
+        for name in ("clients", "epoch_samples"):
             count = getattr(self, name)
             if count is not None and not (1 <= count < math.inf and count == int(count)):
                 raise PartitionerError(f"{name} is {count}. Give a whole number, at least 1.")
@@ -128,11 +153,25 @@ class Options(msgspec.Struct, frozen=True):
         powers = (self.compute_w, self.idle_w)
         if None in powers and (self.objective == "energy" or powers != (None, None)):
             raise PartitionerError("Energy needs both --compute-power and --idle-power.")
+        if self.micro_batches != 1 and self.compute_w is not None:
+            raise PartitionerError(
+                "Energy is modelled only for steps whose parts do not overlap. Leave out "
+                "--micro-batches, or the powers."
+            )
+        if self.micro_batches != 1 and self.edge_link:
+            raise PartitionerError(
+                "Micro-batches run between two machines. Leave out --micro-batches, or --edge."
+            )
         for name, machine in self.pins:
             if machine not in get_args(MachineName):
                 raise PartitionerError(
                     f"Cannot pin {name!r} to {machine!r}. Use device, edge or server."
                 )
+
+    @property
+    def has_auto(self) -> bool:
+        """Whether the batch size or the count of micro-batches is left to the planner."""
+        return AUTO in (self.batch_size, self.micro_batches)
 
 
 # How users give each field of `Options`, by the field's name.

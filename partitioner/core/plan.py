@@ -50,7 +50,8 @@ class Baselines(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `forbidden` has each machine on which running the whole model would break a constraint.
     With a calibration there are two more: the best allowed cut without compression, and all on the
-    server with the best of the input's codecs that keep within the change allowed.
+    server with the best of the input's codecs that keep within the change allowed. None of them has
+    micro-batches. A plan that has any is also compared with the best that has none, `sequential_s`.
     """
 
     all_device_s: float | None
@@ -60,6 +61,7 @@ class Baselines(msgspec.Struct, frozen=True, omit_defaults=True):
     compressed_input_s: float | None = None
     compressed_input_codec: str | None = None
     compressed_input_forbidden: bool = False
+    sequential_s: float | None = None
 
 
 class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
@@ -77,7 +79,8 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     its codecs need. `calibrated_on` is None if no calibration was given.
 
     A step takes `batch_size` samples, which is None if the profiles do not say, and runs as
-    `micro_batches` equal parts.
+    `micro_batches` equal parts. With several, each of the seven times and each size is a sum over
+    them, apart from `round_trip_s`, and `total_s` is less than the times' sum by `overlap_s`.
     """
 
     FORMAT: ClassVar[str] = "plan"
@@ -119,6 +122,7 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     fits: dict[str, Fit] = {}
     batch_size: int | None = None
     micro_batches: int = 1
+    overlap_s: float = 0.0
 
     def __repr__(self) -> str:
         total = format_seconds(self.total_s)
@@ -174,6 +178,10 @@ class Plan(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
         fields = msgspec.structs.asdict(self)
         units = ("_s", "_j", "_bytes")
         numbers = {k: v for k, v in fields.items() if k.endswith(units) and v is not None}
+        if self.options.micro_batches == 1:
+            del numbers["overlap_s"]
+        else:
+            numbers["micro_batches"] = self.micro_batches
         if self.calibrated_on:
             numbers |= {"codec": self.codec, "change": self.change}
         return [{"cut": self.cut} | numbers | {"allowed": not self.violations}]

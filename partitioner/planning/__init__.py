@@ -11,6 +11,7 @@ from .api import (
     runners_up,
     sweep,
 )
+from .batches import Batches
 from .epochs import may_have_batch
 from .memory import MemoryModel
 from .planner import Planner

@@ -64,7 +64,11 @@ def _sampled_values(problem: Problem, plan: Plan) -> Floats:
     quantities = np.tile(problem.quantities(candidate), (count, 1))
     for position, deviations_s in sampled.items():
         # Reversed on the server, so that one profile on both sides does not cancel its own noise.
-        quantities[:, cost.compute[position]] += deviations_s[:count][:: -1 if position else 1]
+        in_turn_s = deviations_s[:count][:: -1 if position else 1]
+        # The noise is shared out as the machine's work is.
+        work = cost.node_cost[position, placement == position].sum(axis=0)
+        if work_s := work[cost.compute[position]]:
+            quantities += np.outer(cost.micro_batches * in_turn_s, work / work_s)
     values: Floats = (quantities @ cost.objective(plan.link).T).max(axis=1)
     return values
 

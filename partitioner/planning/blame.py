@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from partitioner.core.link import Link
 from partitioner.core.options import Options
 from partitioner.planning.constraints import SLACK, Constraints
-from partitioner.planning.cost import CostModel
 from partitioner.planning.solvers.question import Solution
 from partitioner.planning.solvers.search import Search
 
@@ -22,7 +21,7 @@ def why_infeasible(search: Search, link: Link) -> str:
     options = replace(rules.options, objective="latency", clients=1)
 
     def attempt(**changes: Any) -> tuple[Constraints, Solution | None]:
-        changed = Constraints(CostModel(rules.cost.profiles, replace(options, **changes)))
+        changed = Constraints(rules.cost.with_options(replace(options, **changes)))
         relaxed = Search(changed, calibrated.calibration if calibrated else None)
         return changed, relaxed.best(relaxed.question(link))
 

@@ -133,13 +133,16 @@ class Calibrated:
             quantities -= cost.crossing_cost[:far, UP, tensor].sum(axis=0)
             quantities[cost.tensor_count[:far, UP]] += 1
             growth = self._fit.growth[coded.tensor]
-            up_bytes = self._add_coded(quantities, coded.value, growth, far, UP)
+            value, gradient = np.zeros((2, cost.quantity_count))
+            up_bytes = self._add_coded(value, coded.value, growth, far, UP)
             down_bytes = int(cost.gradient_bytes[UP, tensor])
             if down_bytes and coded.gradient:
-                down_bytes = self._add_coded(quantities, coded.gradient, growth, far, DOWN)
+                down_bytes = self._add_coded(gradient, coded.gradient, growth, far, DOWN)
             elif down_bytes:
-                self._add_bytes(quantities, down_bytes, far, DOWN)
-            sizes[coded.tensor] = (up_bytes, down_bytes)
+                self._add_bytes(gradient, down_bytes, far, DOWN)
+            quantities += cost.in_each_micro_batch(value, UP, is_gradient=False)
+            quantities += cost.in_each_micro_batch(gradient, UP, is_gradient=True)
+            sizes[coded.tensor] = (cost.micro_batches * up_bytes, cost.micro_batches * down_bytes)
         violations = []
         if choice.change.bound > self.max_change:
             violations.append(f"may change more than {format_share(self.max_change)}")

@@ -40,13 +40,15 @@ class CalibrationFit:
     def _compare_batches(self) -> float:
         """How many of the calibration's batches make one of the profiles'. 1 if that is unknown."""
         own = self._calibration.batch_size
-        methods = (p.method for p in self._cost.profiles.values() if p.method)
-        known = (method.batch_size for method in methods if method.batch_size)
-        profiled = next(known, self._cost.options.batch_size)
+        cost = self._cost
+        known = (profile.batch_size for profile in cost.profiles.values() if profile.batch_size)
+        whole = next(known, cost.options.batch_size)
+        profiled = whole // cost.micro_batches if isinstance(whole, int) else None
         if not own or not profiled or own == profiled:
             return 1.0
+        others = "the micro-batches" if cost.micro_batches > 1 else "the profiles"
         self.notes.append(
-            f"The calibration has a batch of {own}, and the profiles have {profiled}. The codecs' "
+            f"The calibration has a batch of {own}, and {others} have {profiled}. The codecs' "
             "bytes and times are scaled in proportion, and their change is taken to be the same."
         )
         return profiled / own
@@ -69,7 +71,7 @@ class CalibrationFit:
         A table may lack a tensor, as it has only one for each node.
         """
         calibration = self._calibration
-        profiled = {tensor.name: tensor for tensor in self._cost.graph.tensors}
+        profiled = {tensor.name: tensor for tensor in self._cost.part_graph.tensors}
         coded = {t.tensor for choice in calibration.choices for t in choice.tensors}
         return {
             own.name: self._growth_of(own, profiled[own.name])

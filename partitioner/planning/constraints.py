@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from partitioner.core.cuts import Flags, Pairs
+from partitioner.core.cuts import Flags
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.inputs import given_inputs, label_inputs
@@ -14,7 +14,7 @@ from partitioner.core.link import Link
 from partitioner.core.privacy import last_layers, private_nodes
 from partitioner.core.units import format_bytes, format_seconds
 from partitioner.planning.cost import CostModel, Floats, Placement
-from partitioner.planning.memory import MemoryModel, estimate
+from partitioner.planning.memory import MemoryModel, estimate, with_lasting_gradients
 from partitioner.planning.privacy_notes import privacy_notes
 
 # Rounding in a sum must not make a plan miss a deadline that equals its own latency.
@@ -74,6 +74,8 @@ class Constraints:
         if not measured and any(node.parameter_bytes is None for node in graph.nodes):
             return None
         record = measured[0] if measured else estimate(graph, training=cost.training)
+        if cost.micro_batches > 1:
+            record = with_lasting_gradients(record)
         return MemoryModel(
             graph,
             record,
@@ -87,41 +89,11 @@ class Constraints:
         assert self.memory
         return self.memory.use(placement == 0, self.cost.crossings(placement)[0])
 
-    def _no_earlier_than(self, start: Flags) -> Flags:
-        """The nodes that can run no earlier than some node of `start`."""
-        reached = start.copy()
-        earlier, later = self.stage_order
-        pending = later[start[earlier] & ~start[later]].tolist()
-        while pending:
-            if not reached[node := pending.pop()]:
-                reached[node] = True
-                pending += self._following[node]
-        return reached
-
-    @cached_property
-    def stage_order(self) -> Pairs:
-        """The graph's order, and both orders of each pair that shares a stage."""
-        cuts = self.cost.cuts
-        return Pairs(*np.hstack([cuts.order, cuts.same_stage, cuts.same_stage[::-1]]))
-
-    @cached_property
-    def _following(self) -> list[list[int]]:
-        following: list[list[int]] = [[] for _ in self.graph.nodes]
-        for earlier, later in np.transpose(self.stage_order).tolist():
-            following[earlier].append(later)
-        return following
-
     @cached_property
     def last_stage(self) -> Flags:
         """The least that private labels put at the end of a U."""
-        return self._no_earlier_than(np.isin(np.arange(len(self.names)), self._label_nodes))
-
-    def stages(self, placement: Placement) -> Placement:
-        """Each node's stage: its position, but one past the server for the end of a U."""
-        if not self.cost.topology.is_u_shaped:
-            return placement
-        back = self._no_earlier_than(placement > 0) & (placement == 0)
-        return np.where(back, self.cost.hops + 1, placement).astype(np.int8)
+        reads_labels = np.isin(np.arange(len(self.names)), self._label_nodes)
+        return self.cost.stage_order.no_earlier_than(reads_labels)
 
     def close_u(self, placement: Placement, names: Sequence[str] = ()) -> Placement:
         """Add the smallest last stage that private labels need, and whatever ties then bring."""
@@ -134,14 +106,14 @@ class Constraints:
         while not self.is_cut(placement):
             np.minimum.at(placement, one, placement[other])
             np.minimum.at(placement, other, placement[one])
-            stage = self.stages(placement)
+            stage = self.cost.stages(placement)
             early = stage[earlier] > stage[later]
             placement[later[early]] = 0
         return placement
 
     def is_cut(self, placement: Placement) -> bool:
         """Whether no node runs before its predecessors, or apart from a node tied to it."""
-        return self.cost.cuts.fault(self.stages(placement), placement) is None
+        return self.cost.cuts.fault(self.cost.stages(placement), placement) is None
 
     @cached_property
     def privacy_notes(self) -> list[str]:
@@ -172,7 +144,7 @@ class Constraints:
         limits = []
         if (deadline_s := self.options.deadline_s) is not None:
             phrase = f"misses the deadline of {format_seconds(deadline_s)}"
-            limits.append((self.cost.seconds(link), deadline_s * SLACK, phrase))
+            limits += [(row, deadline_s * SLACK, phrase) for row in self.cost.latency(link)]
         if self.options.single_tensor:
             for row in np.eye(self.cost.quantity_count)[self.cost.tensor_count.ravel()]:
                 limits.append((row, 1.5, "sends more than one tensor"))

@@ -17,12 +17,14 @@ from partitioner.core.cuts import Cuts, Flags, Indices
 from partitioner.core.errors import PartitionerError
 from partitioner.core.graph import names_labels
 from partitioner.core.inputs import inputs_named
+from partitioner.core.interpolation import with_ordering_of
 from partitioner.core.labels import labels_like
 from partitioner.core.link import Link
 from partitioner.core.options import MachineName, Options
 from partitioner.core.profile import Packing, Profile
 from partitioner.core.units import format_bytes
 from partitioner.planning.match import match
+from partitioner.planning.stage_order import StageOrder
 from partitioner.wire import PLAIN, exact_tensors, precision_named
 
 Floats = NDArray[np.float64]
@@ -42,6 +44,11 @@ class Topology(NamedTuple):
         """Whether the last stage is on the device again."""
         return self.stages[-1] == "device"
 
+    @property
+    def calls(self) -> int:
+        """How often a batch goes to the server and back."""
+        return 2 if self.is_u_shaped else 1
+
 
 class CostModel:
     """What each node and each crossing adds to the quantities.
@@ -50,16 +57,28 @@ class CostModel:
     (by hop) are indices into the vector of quantities. `results` are the tensors that the device
     needs after a call. `input_bytes` has the inputs that travel in another size, by tensor. `notes`
     say what was estimated, or taken from a table in place of a measured figure.
+
+    With micro-batches, `parts` are the profiles of one of them. `timings`, `part_graph`,
+    `wire_bytes` and `gradient_bytes` are then one micro-batch's, and `graph` is the whole batch's.
     """
 
-    def __init__(self, profiles: Mapping[MachineName, Profile], options: Options) -> None:
+    def __init__(
+        self,
+        profiles: Mapping[MachineName, Profile],
+        options: Options,
+        parts: Mapping[MachineName, Profile] | None = None,
+    ) -> None:
+        assert isinstance(options.micro_batches, int)
+        self.micro_batches = options.micro_batches
         self.profiles = profiles
         self.options = options
         self.machines = list(profiles)
         self.codec = precision_named(options.precision)
         matched = match(profiles)
-        self.graph = matched.graph
-        self.timings = matched.timings
+        part = match(parts) if parts else matched
+        self.graph = with_ordering_of(matched.graph, part.graph) if parts else matched.graph
+        self.part_graph = part.graph
+        self.timings = part.timings
         self.notes = list(matched.notes)
         self.input_bytes = self._sent_input_bytes(matched.input_bytes)
         self.training = profiles["device"].mode == "training"
@@ -75,22 +94,33 @@ class CostModel:
         self.node_count = len(self.graph.nodes)
         self.hops = len(profiles) - 1
 
+        self.measured = np.array([[t is not None for t in side] for side in self.timings])
+        # What a node adds in the last stage of a U, if that is not what it adds in the first.
+        self.last_stage_cost: Floats | None = None
+        self._lay_out_quantities()
+        self._price_nodes()
+        self._price_crossings()
+        self._price_hops()
+
+    def with_options(self, options: Options) -> "CostModel":
+        """The same batch on the same machines, under other options."""
+        return CostModel(self.profiles, options)
+
+    def _lay_out_quantities(self) -> None:
         self.quantity_count = 0
-        self.compute = self._add_quantities(len(profiles))
-        self.packing = self._add_quantities(len(profiles))
+        self.compute = self._add_quantities(len(self.machines))
+        self.packing = self._add_quantities(len(self.machines))
         self.sent = self._add_quantities(self.hops, 2)
         self.tensor_count = self._add_quantities(self.hops, 2)
         self.trips = self._add_quantities(self.hops)
 
-        self.measured = np.array([[t is not None for t in side] for side in self.timings])
-        self.node_s = np.array(
-            [
-                [0.0 if t is None else t.in_tail_s if position else t.in_head_s for t in side]
-                for position, side in enumerate(self.timings)
+    def _price_nodes(self) -> None:
+        """Fill `node_cost[position, node]`, a vector of quantities."""
+        self.node_cost = np.zeros((len(self.machines), self.node_count, self.quantity_count))
+        for position, side in enumerate(self.timings):
+            self.node_cost[position, :, self.compute[position]] = [
+                0.0 if t is None else t.in_tail_s if position else t.in_head_s for t in side
             ]
-        )
-        self._price_crossings()
-        self._price_hops()
 
     def _add_quantities(self, *shape: int) -> Indices:
         """Make room in the vector for an array of quantities, and give the index of each."""
@@ -120,7 +150,7 @@ class CostModel:
 
     def _price_crossings(self) -> None:
         """Fill `crossing_cost[hop, direction, tensor]`, a vector of quantities."""
-        tensors = self.graph.tensors
+        tensors = self.part_graph.tensors
         stored = np.array([tensor.size_bytes for tensor in tensors], dtype=float)
         encoded = stored
         if self.codec is not PLAIN:
@@ -136,8 +166,11 @@ class CostModel:
         self.wire_bytes = encoded.copy()
         self.is_converted = encoded < stored
         for tensor, size_bytes in self.input_bytes.items():
-            stored[tensor] = size_bytes
-            self.wire_bytes[tensor] = size_bytes
+            is_divided = tensors[tensor].size_bytes < self.graph.tensors[tensor].size_bytes
+            stored[tensor] = (
+                math.ceil(size_bytes / self.micro_batches) if is_divided else size_bytes
+            )
+            self.wire_bytes[tensor] = stored[tensor]
             self.is_converted[tensor] = False
 
         send_s, receive_s = np.zeros((2, len(self.machines), len(tensors)))
@@ -156,16 +189,29 @@ class CostModel:
         self.crossing_cost = np.zeros((self.hops, 2, len(tensors), self.quantity_count))
         for hop in range(self.hops):
             for way, sender, receiver in ((UP, hop, hop + 1), (DOWN, hop + 1, hop)):
-                cost = self.crossing_cost[hop, way].T
-                cost[self.sent[hop, way]] = self.wire_bytes
-                cost[self.sent[hop, 1 - way]] = self.gradient_bytes[way]
-                cost[self.packing[sender]] = send_s[sender]
-                cost[self.packing[receiver]] = receive_s[receiver]
-                answered = has_gradient[way]
-                cost[self.packing[receiver], answered] += send_s[receiver, answered]
-                cost[self.packing[sender], answered] += receive_s[sender, answered]
+                value, gradient = np.zeros((2, len(tensors), self.quantity_count))
+                value[:, self.sent[hop, way]] = self.wire_bytes
+                value[:, self.packing[sender]] = send_s[sender]
+                value[:, self.packing[receiver]] = receive_s[receiver]
+                gradient[:, self.sent[hop, 1 - way]] = self.gradient_bytes[way]
+                gradient[:, self.packing[receiver]] = send_s[receiver]
+                gradient[:, self.packing[sender]] = receive_s[sender]
+                cost = self.crossing_cost[hop, way]
+                cost += self.in_each_micro_batch(value, way, is_gradient=False)
+                if (answered := has_gradient[way]).any():
+                    cost[answered] += self.in_each_micro_batch(
+                        gradient[answered], way, is_gradient=True
+                    )
                 if way == UP or self.topology.is_u_shaped:
-                    cost[self.tensor_count[hop, way]] = [not t.is_label for t in tensors]
+                    cost[:, self.tensor_count[hop, way]] = [not t.is_label for t in tensors]
+
+    def in_each_micro_batch(self, message: Floats, way: int, *, is_gradient: bool) -> Floats:
+        """What a step adds up to if each of its micro-batches has this `message` of quantities.
+
+        That is the bytes and packing of a tensor that goes in the direction `way`, or of its
+        gradient.
+        """
+        return message
 
     def plain_packing_s(self, position: int, size_bytes: int) -> tuple[float, float]:
         """What that machine takes to send and to receive so many bytes as they are."""
@@ -177,7 +223,7 @@ class CostModel:
     def _price_hops(self) -> None:
         """Fill `hop_cost[hop]`, which is paid if any node lies beyond the hop."""
         call_s = np.array([p.wire.call_s if p.wire else 0.0 for p in self.profiles.values()])
-        calls = 2 if self.topology.is_u_shaped else 1
+        calls = self.topology.calls
         self.hop_cost = np.zeros((self.hops, self.quantity_count))
         for hop in range(self.hops):
             self.hop_cost[hop, self.trips[hop]] = calls
@@ -206,16 +252,59 @@ class CostModel:
         """What `placement` adds up to."""
         total: Floats = self.crossing_cost[self.crossings(placement)].sum(axis=0)
         total += self.hop_cost[: placement.max()].sum(axis=0)
-        for position, times_s in enumerate(self.node_s):
-            total[self.compute[position]] = times_s[placement == position].sum()
+        self._add_nodes(total, placement)
         return total
 
+    def _add_nodes(self, total: Floats, placement: Placement) -> None:
+        for position, quantity in enumerate(self.compute):
+            total[quantity] = self.node_cost[position, :, quantity][placement == position].sum()
+
+    @cached_property
+    def stage_order(self) -> StageOrder:
+        """Which nodes can run no earlier than which."""
+        return StageOrder(self.cuts)
+
+    def stages(self, placement: Placement) -> Placement:
+        """Each node's stage: its position, but one past the server for the end of a U."""
+        if not self.topology.is_u_shaped:
+            return placement
+        back = self.stage_order.no_earlier_than(placement > 0) & (placement == 0)
+        return np.where(back, self.hops + 1, placement).astype(np.int8)
+
+    def node_prices(self, weights: Floats) -> Floats:
+        """The least that each node adds at each position under these weights."""
+        prices: Floats = self.node_cost @ weights
+        if self.last_stage_cost is not None:
+            prices[0] = np.minimum(prices[0], self.last_stage_cost @ weights)
+        return prices
+
     def seconds(self, link: Link) -> Floats:
-        """The weights of latency: what one unit of each quantity takes."""
+        """What one unit of each quantity takes."""
         weights = self._fixed_seconds.copy()
         weights[self.sent[0]] = 8 / link.uplink_bps, 8 / link.downlink_bps
         weights[self.trips[0]] = link.rtt_s
         return weights
+
+    def latency(self, link: Link) -> Floats:
+        """Rows of weights. A step takes the largest of their products with the quantities."""
+        return self.seconds(link)[None]
+
+    def total_s(self, quantities: Floats, link: Link) -> float:
+        """What a step takes."""
+        return math.fsum((self.seconds(link) * quantities).tolist())
+
+    def pace(self, link: Link) -> Floats:
+        """Rows of weights, as in `latency`, for the time from one step to the next in a stream."""
+        if self.steps_may_overlap:
+            return self.pipeline * self.seconds(link)
+        if self.options.clients == 1:
+            return self.latency(link)
+        return np.vstack([self.latency(link), self.pipeline * self.seconds(link)])
+
+    @property
+    def steps_may_overlap(self) -> bool:
+        """In inference, a frame of a model with state has to wait for the one before it."""
+        return self.training or not self.graph.states
 
     def joules(self, link: Link) -> Floats:
         """The weights of the device's energy. It idles whenever it neither computes nor talks."""
@@ -236,9 +325,8 @@ class CostModel:
     def objective(self, link: Link) -> Floats:
         """Rows of weights. The objective is the largest of their products with the quantities."""
         if self.options.objective == "throughput":
-            return self.pipeline * self.seconds(link)
-        weights = self.joules(link) if self.options.objective == "energy" else self.seconds(link)
-        return weights[None]
+            return self.pace(link)
+        return self.joules(link)[None] if self.options.objective == "energy" else self.latency(link)
 
     @cached_property
     def pipeline(self) -> Floats:

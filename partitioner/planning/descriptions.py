@@ -9,6 +9,7 @@ from partitioner.core.calibration import Choice
 from partitioner.core.cuts import Flags
 from partitioner.core.fits import Fit
 from partitioner.core.plan import Crossing, Note, NoteKind, Stage
+from partitioner.planning.batches import why_not_divisible
 from partitioner.planning.calibrated import Calibrated
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import UP, Floats, Placement
@@ -43,7 +44,7 @@ def describe(
     """
     cost = rules.cost
     graph = rules.graph
-    stage_of = rules.stages(placement)
+    stage_of = cost.stages(placement)
     stages = tuple(
         Stage(machine, tuple(rules.names[stage_of == stage].tolist()))
         for stage, machine in enumerate(cost.topology.stages)
@@ -53,7 +54,8 @@ def describe(
     for way, hop, tensor in np.argwhere(passes.swapaxes(0, 1)).tolist():
         near, far = cost.machines[hop : hop + 2]
         ends = (near, far) if way == UP else (far, near)
-        sizes = (int(cost.wire_bytes[tensor]), int(cost.gradient_bytes[way, tensor]))
+        parts_bytes = (cost.wire_bytes[tensor], cost.gradient_bytes[way, tensor])
+        sizes = (cost.micro_batches * int(parts_bytes[0]), cost.micro_batches * int(parts_bytes[1]))
         codec = cost.codec.name if cost.is_converted[tensor] else None
         gradient_codec = codec if sizes[1] else None
         crossing.append(Crossing(graph.tensors[tensor].name, *ends, *sizes, codec, gradient_codec))
@@ -150,6 +152,11 @@ def _caveats(rules: Constraints) -> Iterator[str]:
                 f"nodes add up to {quality.sum_error:+.0%} against a plain step."
             )
     yield from cost.notes
+    if cost.micro_batches > 1 and (reason := why_not_divisible(cost.profiles)):
+        result = "gradient accumulation" if cost.training else "a call for each micro-batch"
+        yield (f"The result equals that of {result}, which may not be the whole batch's. {reason}")
+    if options.objective == "throughput" and not cost.steps_may_overlap:
+        yield "The model keeps state, so a client's steps cannot overlap."
     yield from rules.privacy_notes
     if cost.codec.changes_values:
         yield f"Sending {options.precision} changes the model's outputs."

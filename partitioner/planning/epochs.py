@@ -12,6 +12,7 @@ def steps_per_epoch(profiles: Iterable[Profile], options: Options) -> int | None
     """A step has the batch that was profiled. Only a profile that does not know it can be told."""
     measured = [profile for profile in profiles if profile.method]
     batch_size = options.batch_size
+    assert not isinstance(batch_size, str)
     for profile in measured:
         if batch_size and not may_have_batch(profile, batch_size):
             raise PartitionerError(
@@ -28,7 +29,7 @@ def steps_per_epoch(profiles: Iterable[Profile], options: Options) -> int | None
 
 def may_have_batch(profile: Profile, batch_size: int) -> bool:
     """Whether the profile's times can be those of such a batch."""
-    if profile.method is None or batch_size == _batch_size(profile):
+    if profile.method is None or batch_size in (_batch_size(profile), *profile.batch_range):
         return True
     # Inputs that do not start with the batch may have it on another axis.
     lengths = {length for tensor in profile.graph.inputs for length in tensor.shape or ()}

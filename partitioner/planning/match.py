@@ -23,11 +23,6 @@ class Match(NamedTuple):
 
 def match(profiles: Mapping[MachineName, Profile]) -> Match:
     """The graph that the profiles share, and each one's timing for every node of it."""
-    for machine, profile in profiles.items():
-        if not isinstance(profile, Profile):
-            raise PartitionerError(
-                f"The {machine} is a {type(profile).__name__}, not a profile. Use pt.load(path)."
-            )
     whole = [machine for machine in reversed(list(profiles)) if profiles[machine].graph.complete]
     if not whole:
         raise PartitionerError("Every profile is only a head. Profile the server without --until.")

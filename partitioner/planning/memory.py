@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from partitioner.core.cuts import Flags, Indices
 from partitioner.core.graph import Graph
@@ -133,6 +134,16 @@ class MemoryModel:
         there = (self._first <= moment) & (moment <= self._last)
         kept_bytes = np.where(self._kept_from <= moment, self._kept_bytes, 0.0).sum(axis=1)
         return np.where(there, self.block_bytes, 0.0), kept_bytes
+
+
+def with_lasting_gradients(memory: Memory) -> Memory:
+    """A bound for a step in micro-batches, from the whole batch's record.
+
+    All forward passes come first, so the activations are at most the whole batch's. But the first
+    micro-batch's gradients are there while the others' activations still are.
+    """
+    blocks = (replace(own, first=0) if own.kind == "gradient" else own for own in memory.blocks)
+    return replace(memory, blocks=tuple(blocks))
 
 
 def estimate(graph: Graph, *, training: bool) -> Memory:

@@ -11,6 +11,8 @@ from partitioner.core.plan import Plan, Plans, RateTracePlan, RunnerUp, Sweep
 from partitioner.core.profile import Profile
 from partitioner.core.units import parse_rate
 from partitioner.planning import alternatives, switch_points
+from partitioner.planning.auto import Auto
+from partitioner.planning.batches import Batches
 from partitioner.planning.problem import Problem
 from partitioner.planning.rate_traces import RateTraceProblem
 
@@ -33,16 +35,36 @@ class Planner:
         parsed = parse_options(options)
         if parsed.max_change is not None and calibration is None:
             raise PartitionerError("--max-change needs a --calibration, which measures the change.")
-        self.problem = Problem(device, server, edge, parsed, calibration)
+        batches = Batches(device, server, edge)
+        self.options = parsed
+        self._open = (Auto if parsed.has_auto else Problem)(batches, parsed, calibration)
+
+    @property
+    def problem(self) -> Problem:
+        """What every question is put to. There is one only for a fixed batch size and count."""
+        if isinstance(self._open, Auto):
+            raise PartitionerError(
+                "auto works for the best plan, --at and --all. For anything else, plan first, and "
+                "give --batch-size and --micro-batches the numbers that the plan chose."
+            )
+        return self._open
+
+    def problem_at(self, link: Link | str) -> Problem:
+        """The problem with the batch size and count that are best at `link`."""
+        if isinstance(self._open, Auto):
+            return self._open.best_problem(as_link(link))
+        return self._open
 
     def plan(self, link: Link | str, at: str | Sequence[str] | None = None) -> Plan:
         """The best cut or, with `at`, the price of the cut after that node."""
         link = as_link(link)
+        if isinstance(self._open, Auto):
+            return self._open.plan(link, at)
         return self.problem.best(link) if at is None else self.problem.at(at, link)
 
     def plan_all(self, link: Link | str) -> Plans:
         """The price of every cut point, from all on the server to all on the device."""
-        return self.problem.cut_points(as_link(link))
+        return self._open.cut_points(as_link(link))
 
     def sweep(
         self,

@@ -12,15 +12,16 @@ from partitioner.core.calibration import Calibration
 from partitioner.core.cuts import heads_at
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
-from partitioner.core.options import MachineName, Options
+from partitioner.core.options import AUTO, MachineName, Options
 from partitioner.core.plan import Baselines, Plan, Plans
-from partitioner.core.profile import Profile
 from partitioner.planning.baselines import Rivals, Unsplit
+from partitioner.planning.batches import Batches
 from partitioner.planning.blame import why_infeasible
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import CostModel, Floats, Placement
 from partitioner.planning.descriptions import Description, describe, describe_compressed
 from partitioner.planning.epochs import steps_per_epoch
+from partitioner.planning.overlap import OverlapModel
 from partitioner.planning.solvers.question import Candidate, Solution
 from partitioner.planning.solvers.search import Search
 
@@ -29,30 +30,37 @@ MAX_CUT_POINTS = 5000
 
 
 class Problem:
-    """Turns candidates into plans, and keeps whatever does not depend on the link."""
+    """Turns candidates into plans, and keeps whatever does not depend on the link.
+
+    It has one batch size and one count of micro-batches. `device`, `server` and `edge` are the
+    profiles at that size.
+    """
 
     def __init__(
-        self,
-        device: Profile,
-        server: Profile,
-        edge: Profile | None,
-        options: Options,
-        calibration: Calibration | None = None,
+        self, batches: Batches, options: Options, calibration: Calibration | None = None
     ) -> None:
-        if (edge is None) != (options.edge_link is None):
+        if ("edge" in batches.given) != (options.edge_link is not None):
             raise PartitionerError(
                 "Three tiers need both an edge profile and its link to the server."
             )
-        self.device = device
-        self.server = server
-        self.edge = edge
+        assert options.batch_size != AUTO and options.micro_batches != AUTO
+        self._batches = batches
+        self.batch_size = options.batch_size or batches.own_size()
+        profiles = batches.at(self.batch_size)
+        self.device = device = profiles["device"]
+        self.server = profiles["server"]
+        self.edge = profiles.get("edge")
         self.options = options
-        between: dict[MachineName, Profile] = {"edge": edge} if edge else {}
-        self.cost = CostModel({"device": device, **between, "server": server}, options)
+        if options.micro_batches == 1:
+            self.cost = CostModel(profiles, options)
+        else:
+            parts = batches.parts(self.batch_size, options.micro_batches)
+            self.cost = OverlapModel(profiles, options, parts)
         self.rules = Constraints(self.cost)
         self.calibration = calibration
         self.search = Search(self.rules, calibration)
         self.calibrated = self.search.calibrated
+        self._overlap_baselines = lru_cache(maxsize=256)(self._overlap_baselines_uncached)
         # With a calibration, both the optimum and each plan's baselines need these.
         self.solve_uncompressed = lru_cache(maxsize=256)(self._solve_uncompressed_uncached)
         self._calibrated_baselines = lru_cache(maxsize=256)(self._calibrated_baselines_uncached)
@@ -66,18 +74,26 @@ class Problem:
         """The same profiles, with some fields of `Options` changed."""
         options = replace(self.options, **changes)
         if options not in self._variants:
-            self._variants[options] = Problem(
-                self.device, self.server, self.edge, options, self.calibration
-            )
+            variant = Problem(self._batches, options, self.calibration)
+            variant._variants = self._variants
+            self._variants[options] = variant
         return self._variants[options]
 
     def solve(self, link: Link) -> Solution:
         """The best placement. If there is none, the error says what is to blame."""
-        if solution := self._solve_if_any(link):
+        if solution := self.solve_if_any(link):
             return solution
         raise PartitionerError(why_infeasible(self.search, link))
 
-    def _solve_if_any(self, link: Link) -> Solution | None:
+    def solve_if_any(self, link: Link, at: str | Sequence[str] | None = None) -> Solution | None:
+        """The best placement or, with `at`, the best way to send that cut. None if not allowed."""
+        if at is not None:
+            candidate = self._best_at(self._placement_at(at)[0], link)
+            words = self._describe(candidate.key)
+            is_over_limits, value = self.rules.rank(words.quantities, link)
+            if is_over_limits or words.violations:
+                return None
+            return Solution(candidate.placement, value, choice=candidate.choice)
         question = self.search.question(link)
         if self.calibrated:
             return self.search.best_beside(self.solve_uncompressed(link), question)
@@ -93,7 +109,7 @@ class Problem:
 
     def best_if_any(self, link: Link) -> Plan | None:
         """The best plan, or None if no cut is allowed."""
-        solution = self._solve_if_any(link)
+        solution = self.solve_if_any(link)
         return solution and self.price(solution.candidate, link, solution)
 
     def at(self, names: str | Sequence[str], link: Link) -> Plan:
@@ -101,6 +117,20 @@ class Problem:
 
         With a calibration, it has the best of that cut's codecs, as each of `cut_points` does.
         """
+        names = [names] if isinstance(names, str) else list(names)
+        placement, notes = self._placement_at(names)
+        plan = self.price(self._best_at(placement, link), link)
+        if plan.violations:
+            raise PartitionerError(
+                f"The cut at {' and '.join(names)} {' and '.join(plan.violations)}."
+            )
+        if self.cost.topology.is_u_shaped:
+            return plan
+        kinds = ("caveat",) * len(notes) + plan.note_kinds
+        return replace(plan, notes=(*notes, *plan.notes), note_kinds=kinds)
+
+    def _placement_at(self, names: str | Sequence[str]) -> tuple[Placement, list[str]]:
+        """The placement that the names mean, and a note for each that ties made larger."""
         cost = self.cost
         names = [names] if isinstance(names, str) else list(names)
         most = len(cost.topology.stages) - 1
@@ -114,15 +144,7 @@ class Problem:
             placement = self.rules.close_u(cost.uniform(cost.hops), names)
         if not self.rules.is_cut(placement):
             raise PartitionerError(f"The cuts {' and '.join(names)} part nodes that are tied.")
-        plan = self.price(self._best_at(placement, link), link)
-        if plan.violations:
-            raise PartitionerError(
-                f"The cut at {' and '.join(names)} {' and '.join(plan.violations)}."
-            )
-        if cost.topology.is_u_shaped:
-            return plan
-        kinds = ("caveat",) * len(notes) + plan.note_kinds
-        return replace(plan, notes=(*notes, *plan.notes), note_kinds=kinds)
+        return placement, notes
 
     def cut_points(self, link: Link, every: int = 1) -> Plans:
         """All on the server, then each cut point, or one in `every`.
@@ -194,8 +216,9 @@ class Problem:
         parts_s = (self._parts @ times_s).tolist()
         device_s, edge_s, server_s, up_s, down_s, round_trip_s, packing_s = parts_s
         up_bytes, down_bytes = quantities[cost.sent[0]].tolist()
-        step_s = max((cost.pipeline @ times_s).tolist())
-        total_s = math.fsum(parts_s)
+        total_s = cost.total_s(quantities, link)
+        step_s = max((cost.pace(link) @ quantities).tolist())
+        overlap_s = max(0.0, math.fsum(parts_s) - total_s) if cost.micro_batches > 1 else 0.0
         # A client waits for each step before the next, and for a server that others keep busy.
         in_a_row_s = max(total_s, step_s)
         return Plan(
@@ -218,7 +241,7 @@ class Problem:
             up_bytes=int(up_bytes),
             down_bytes=int(down_bytes),
             device_memory_bytes=words.device_memory_bytes,
-            baselines=baselines or self._baselines(link, seconds),
+            baselines=baselines or self.baselines(link),
             crossing=words.crossing,
             device_nodes=words.device_nodes,
             stages=words.stages,
@@ -233,10 +256,18 @@ class Problem:
             compression=words.compression,
             calibrated_on=self.calibration.basis if self.calibration else None,
             fits=words.fits,
+            batch_size=self.batch_size,
+            micro_batches=cost.micro_batches,
+            overlap_s=overlap_s,
         )
 
     def unsplit_plans(self, link: Link) -> dict[MachineName, Plan]:
-        """All on the device and all on the server, where measured, with what each violates."""
+        """All on the device and all on the server, where measured, with what each violates.
+
+        Like all baselines, they have no micro-batches.
+        """
+        if self.sequential is not self:
+            return self.sequential.unsplit_plans(link)
         unsplit = self.rivals.unsplit
         return {machine: self._unsplit_plan(own, link) for machine, own in unsplit.items()}
 
@@ -247,18 +278,34 @@ class Problem:
 
     def compressed_input_plan(self, link: Link) -> Plan | None:
         """All on the server, with the input's best codec within the budget, if it has any."""
+        if self.sequential is not self:
+            return self.sequential.compressed_input_plan(link)
         coded = self.rivals.compressed_input(lambda _: link)
         return coded and self._unsplit_plan(coded, link)
 
     def _unsplit_plan(self, unsplit: Unsplit, link: Link) -> Plan:
-        baselines = self._baselines(link, self.cost.seconds(link))
+        baselines = self.baselines(link)
         plan = self._without_u.price(unsplit.candidate, link, baselines=baselines)
         return replace(plan, violations=self.rivals.violations(unsplit, link))
 
-    def _baselines(self, link: Link, seconds: Floats) -> Baselines:
+    def baselines(self, link: Link) -> Baselines:
+        """What every plan at `link` is compared with."""
+        if self.cost.micro_batches > 1:
+            return self._overlap_baselines(link)
         if self.calibrated:
             return self._calibrated_baselines(link)
-        return self.rivals.at(link, seconds)
+        return self.rivals.at(link, self.cost.seconds(link))
+
+    def _overlap_baselines_uncached(self, link: Link) -> Baselines:
+        sequential = self.sequential
+        if best := sequential.best_if_any(link):
+            return replace(best.baselines, sequential_s=best.total_s)
+        return sequential.baselines(link)
+
+    @property
+    def sequential(self) -> "Problem":
+        """The same batch, with no micro-batches."""
+        return self.varied(micro_batches=1)
 
     def _calibrated_baselines_uncached(self, link: Link) -> Baselines:
         solution = self.solve_uncompressed(link)

@@ -38,6 +38,8 @@ class RateTraceProblem:
             raise PartitionerError(
                 "A trace takes latency or energy as its objective, and no deadline."
             )
+        if problem.cost.micro_batches > 1:
+            raise PartitionerError("A trace is priced only without micro-batches. Give a link.")
         self.problem = problem
         self._cost = problem.cost
         self._shape = link

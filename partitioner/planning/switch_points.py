@@ -39,6 +39,16 @@ def sweep_of(problem: Problem, link: Link, from_bps: float, to_bps: float) -> Sw
         raise PartitionerError(f"A sweep must rise, and {low} is not below {high}.")
     if problem.options.deadline_s is not None:
         raise PartitionerError("A sweep takes no deadline: at low rates nothing may meet it.")
+    cost = problem.cost
+    if cost.micro_batches > 1:
+        raise PartitionerError(
+            "Switch points are found only without micro-batches. Plan at each link in turn."
+        )
+    if problem.options.clients > 1 and not cost.steps_may_overlap:
+        raise PartitionerError(
+            "For a model that keeps state, switch points are found only for one client. Plan at "
+            "each link in turn."
+        )
     # Every weight is linear in 1 / uplink, so two rates give its two terms.
     fixed = problem.cost.objective(link.at(1e200))
     fixed[fixed < 1e-150] = 0

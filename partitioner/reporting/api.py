@@ -68,6 +68,8 @@ def remake(folder: PathLike) -> Report:
     profiles = [p for case in recipe.cases for p in (case.device, case.server, case.edge) if p]
     batch_size = recipe.options.batch_size
     # Saved inputs cannot be corrected, so a batch that was not the measured one gives way to it.
-    if batch_size and not all(may_have_batch(profile, batch_size) for profile in profiles):
+    if isinstance(batch_size, int) and not all(
+        may_have_batch(profile, batch_size) for profile in profiles
+    ):
         recipe = replace(recipe, options=replace(recipe.options, batch_size=None))
     return Report(recipe)

@@ -48,6 +48,11 @@ class Recipe(msgspec.Struct, Document, frozen=True, kw_only=True):
             raise PartitionerError("The style is ieee or acm, and the width single or double.")
         if not self.cases or not 1 <= len(self.links) <= _MOST_LINKS:
             raise PartitionerError(f"A report needs profiles, and from 1 to {_MOST_LINKS} links.")
+        if self.options.has_auto or self.options.micro_batches != 1:
+            raise PartitionerError(
+                "A report shows steps of one batch size whose parts do not overlap. Leave out "
+                "--micro-batches, and give --batch-size a number if any."
+            )
         if self.options.max_change is not None and not self.is_calibrated:
             raise PartitionerError("--max-change needs a --calibration, which measures the change.")
 

@@ -4,11 +4,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan, Plans, Sweep
-from partitioner.planning import Problem, change_front_at, front_of, sweep_of
+from partitioner.planning import Batches, Problem, change_front_at, front_of, sweep_of
 from partitioner.reporting.cut_columns import CutColumn, cut_columns
 from partitioner.reporting.node_groups import Group, group_nodes
 from partitioner.reporting.recipe import Case, Recipe
@@ -50,9 +51,10 @@ class Study:
     """Each result is computed when it is first wanted."""
 
     def __init__(self, case: Case, recipe: Recipe) -> None:
-        self.case = case
         self.recipe = recipe
-        self.problem = _problem(case, recipe)
+        self.problem = problem = _problem(case, recipe)
+        # The profiles at the batch size that is planned for.
+        self.case = replace(case, device=problem.device, server=problem.server, edge=problem.edge)
         calibrated = self.problem.calibrated
         self.max_change = calibrated.max_change if calibrated else None
         # These say which machines' times for codecs are estimates.
@@ -150,7 +152,9 @@ class Study:
 def _problem(case: Case, recipe: Recipe) -> Problem:
     """Among several calibrated workloads, an error says which one it is about."""
     try:
-        return Problem(case.device, case.server, case.edge, recipe.options, case.calibration)
+        return Problem(
+            Batches(case.device, case.server, case.edge), recipe.options, case.calibration
+        )
     except PartitionerError as error:
         if case.calibration and len(recipe.cases) > 1:
             raise PartitionerError(f"{case.name}: {error}") from None

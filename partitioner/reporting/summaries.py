@@ -24,11 +24,15 @@ def plans_table(caption: str, plans: Sequence[Plan], best: Plan | None = None) -
     columns = [Column("cut", "Cut")]
     if first.calibrated_on:
         columns += [CODEC, CHANGE]
+    if first.options.micro_batches != 1:
+        columns.append(Column("micro_batches", "Micro-batches"))
     columns.append(Column("device_s", "Device", "seconds"))
     columns.append(Column("transfer_s", "Transfer", "seconds"))
     if "edge" in first.sources:
         columns.append(Column("edge_s", "Edge", "seconds"))
     columns.append(Column("server_s", "Server", "seconds"))
+    if first.options.micro_batches != 1:
+        columns.append(Column("overlap_s", "Overlap", "seconds"))
     columns += [OBJECTIVES["latency"], Column("up_bytes", "Sent", "bytes")]
     if first.energy_j is not None:
         columns.append(OBJECTIVES["energy"])
@@ -206,8 +210,15 @@ def _times(plan: Plan) -> Iterator[tuple[str, float | None, str]]:
         yield "round trip", plan.round_trip_s, ""
     if plan.packing_s:
         yield "packing", plan.packing_s, ""
+    if plan.micro_batches > 1:
+        yield "less overlap", plan.overlap_s, "parts that run at the same time"
     yield "total", plan.total_s, ""
     baselines = plan.baselines
+    if plan.micro_batches > 1:
+        against = "no cut is allowed"
+        if baselines.sequential_s is not None:
+            against = _against(plan, baselines.sequential_s, False)
+        yield "best sequential", baselines.sequential_s, against
     baselines_s = {"device": baselines.all_device_s, "server": baselines.all_server_s}
     for machine, baseline_s in baselines_s.items():
         is_forbidden = machine in baselines.forbidden
@@ -229,6 +240,8 @@ def _times(plan: Plan) -> Iterator[tuple[str, float | None, str]]:
 
 def _other_figures(plan: Plan) -> Iterator[str]:
     options = plan.options
+    if plan.batch_size and (options.batch_size or options.micro_batches != 1):
+        yield _batch_sentence(plan, plan.batch_size)
     if plan.compression and plan.calibrated_on and plan.compression.change.bound:
         yield change_sentence(plan.compression.change, plan.calibrated_on)
     elif plan.calibrated_on:
@@ -243,6 +256,17 @@ def _other_figures(plan: Plan) -> Iterator[str]:
         yield f"The device's energy for one step is {format_value(plan.energy_j, 'joules')}."
     if options.memory_limit_bytes:
         yield f"The device's tensors peak at {format_value(plan.device_memory_bytes, 'bytes')}."
+
+
+def _batch_sentence(plan: Plan, batch_size: int) -> str:
+    said = f"A step takes a batch of {batch_size}"
+    if plan.micro_batches > 1:
+        said += f" in {plan.micro_batches} micro-batches of {batch_size // plan.micro_batches}"
+    if step_s := plan.step_s if plan.options.objective == "throughput" else plan.total_s:
+        said += f", which is {format_number(batch_size / step_s)} samples a second"
+    if plan.micro_batches > 1:
+        return f"{said}. The baselines have no micro-batches."
+    return f"{said}."
 
 
 def _against(plan: Plan, baseline_s: float | None, is_forbidden: bool) -> str:

@@ -249,9 +249,13 @@ def every_cut(
         # Every client's step passes through the one edge, its one link onward, and the one server.
         shared = [clients * s for s in work[1:] + up[1:] + down[1:]]
         radio, link = links[0].radio, links[0]
+        latency = work[0] + up[0] + down[0] + waiting
+        if graph.states and profiles[0].mode == "inference":
+            shared.append(latency)
         yield {
             "where": where,
-            "latency": work[0] + up[0] + down[0] + waiting,
+            "stages": stages,
+            "latency": latency,
             "throughput": max(work[0], up[0], down[0], *shared),
             "energy": powers[0] * work[0]
             + up[0] * (radio.alpha_up * link.uplink_bps / 1e6 + radio.beta) / 1e3

@@ -93,7 +93,9 @@ class _Run:
         """Search the placements within `allowed`."""
         objective, limits, _ = self._question
         bound = 0.0
-        for row, most in [*((row, None) for row in objective), *limits]:
+        rows = [*((row, None) for row in objective), *limits]
+        # A minimum cut cannot tell the two ends of a U apart, so it bounds nothing if they differ.
+        for row, most in rows if self._cost.last_stage_cost is None else ():
             placement = network.minimum(row, self._to_beat if most is None else most)
             if placement is None or (
                 self.consider(placement) and most is None and len(objective) == 1
@@ -142,7 +144,9 @@ class _Run:
         objective, limits, excluded = self._question
         cost = self._cost
         everything = cost.crossing_cost.sum(axis=(0, 1, 2)) + cost.hop_cost.sum(axis=0)
-        everything[cost.compute] = cost.node_s.sum(axis=1)
+        everything += cost.node_cost.sum(axis=(0, 1))
+        if cost.last_stage_cost is not None:
+            everything += cost.last_stage_cost.sum(axis=0)
         scale = min(self._to_beat, float((objective @ everything).max())) or 1.0
         affordable = self._branching.reductions.by_limits(
             allowed, [(row, scale) for row in objective]

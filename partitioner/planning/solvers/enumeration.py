@@ -10,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from partitioner.core.cuts import Flags
+from partitioner.core.graph import Graph
 from partitioner.planning.constraints import Constraints
 from partitioner.planning.cost import DOWN, UP, Floats, Placement
 
 # Past this many cuts, a minimum cut is quicker than finishing the list.
 CUTS_PER_NODE = 6
 CUTS_AT_LEAST = 256
+# Only a margin for rounding: the caller checks each placement exactly.
+LIMIT_MARGIN = 1 + 1e-6
 
 
 class Walk(NamedTuple):
@@ -51,16 +54,16 @@ class CutList:
         gain = np.zeros((cost.node_count + 1, cost.quantity_count), dtype=np.longdouble)
         np.add.at(gain, cost.cuts.producer[read], up[read])
         np.subtract.at(gain, cost.cuts.producer[results], down[results])
-        gain[:-1, cost.compute[0]] = cost.node_s[0]
-        gain[:-1, cost.compute[1]] = -cost.node_s[1]
+        gain[:-1] += cost.node_cost[0]
+        gain[:-1] -= cost.node_cost[1]
 
         # Extended precision, because the server's microseconds are what is left of its hours.
         changes = gain[nodes]
         at, tensors = np.array(walk.closed, dtype=np.intp).reshape(-1, 2).T
         np.subtract.at(changes, at, up[tensors])
         changes[~entering] *= -1
-        start = cost.quantities(cost.uniform(1)).astype(np.longdouble)
-        start[cost.compute[1]] = cost.node_s[1].sum(dtype=np.longdouble)
+        start = cost.node_cost[1].sum(axis=0, dtype=np.longdouble) + cost.hop_cost[0]
+        start += cost.crossing_cost[cost.crossings(cost.uniform(1))].sum(axis=0)
         totals = np.vstack([start, start + np.cumsum(changes, axis=0)[entering]])
 
         def count_in_each_head(flags: Flags) -> Floats:
@@ -83,8 +86,7 @@ class CutList:
             given = 1
         order = np.lexsort((rows.sum(axis=0), values))[given:]
         for weights, most in limits:
-            # Only a margin for rounding: the caller checks each head exactly.
-            order = order[self.quantities[order] @ weights <= most * (1 + 1e-6)]
+            order = order[self.quantities[order] @ weights <= most * LIMIT_MARGIN]
         yield from map(self._placement, order.tolist())
 
     def _placement(self, row: int) -> Placement:
@@ -103,11 +105,16 @@ class CutList:
 
 
 def list_cuts(rules: Constraints, may_be_on_device: list[bool]) -> CutList | None:
-    """Every head of nodes that may be on the device, or None if there are too many.
+    """Every head of nodes that may be on the device, or None if there are too many."""
+    walk = walk_heads(rules.graph, may_be_on_device)
+    return None if walk is None else CutList(rules, walk)
+
+
+def walk_heads(graph: Graph, may_be_on_device: list[bool]) -> Walk | None:
+    """A walk through those heads, or None if there are too many.
 
     Adding nodes in rising order reaches each head exactly once. Ties are left to the caller.
     """
-    graph = rules.graph
     budget = max(CUTS_AT_LEAST, CUTS_PER_NODE * len(graph.nodes))
     successors: list[list[int]] = [[] for _ in graph.nodes]
     for node, earlier in enumerate(graph.predecessors):
@@ -152,4 +159,4 @@ def list_cuts(rules: Constraints, may_be_on_device: list[bool]) -> CutList | Non
                     waiting[successor] += 1
                 nodes.append(last)
                 is_added.append(False)
-    return CutList(rules, walk)
+    return walk

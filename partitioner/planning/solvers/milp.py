@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from partitioner.core.cuts import Flags, Indices
 from partitioner.core.errors import PartitionerError
@@ -69,10 +70,12 @@ class Milp:
         quantities = np.zeros((len(self._upper), cost.quantity_count))
         quantities[self._passes] = np.where(affordable[..., None], cost.crossing_cost, 0.0)
         quantities[self._one] = cost.hop_cost[:reach].sum(axis=0)
-        for position, times_s in enumerate(np.where(allowed, cost.node_s, 0.0)):
-            column = quantities[:, cost.compute[position]]
-            np.add.at(column, self._at_least[position], times_s)
-            np.subtract.at(column, self._at_least[position + 1], times_s)
+        for position, own in enumerate(np.where(allowed[..., None], cost.node_cost, 0.0)):
+            np.add.at(quantities, self._at_least[position], own)
+            np.subtract.at(quantities, self._at_least[position + 1], own)
+        if cost.last_stage_cost is not None:
+            moved = cost.last_stage_cost - cost.node_cost[0]
+            quantities[self._last] = np.where(allowed[0, :, None], moved, 0.0)
         everything = np.arange(len(quantities))
         for row, most in limits[: -len(objective)]:
             self._at_most(everything, quantities @ row / (most or 1), 1 if most else 0)
@@ -117,11 +120,28 @@ class Milp:
             self._cover(beyond[:, earlier], beyond[:, later])
             return
         # In the U shape a node may be nearer than its predecessor only if it is in the last stage.
-        last = self._variables(np.ones(self.cost.node_count))
+        self._last = last = self._variables(np.ones(self.cost.node_count))
         self._cover(beyond[:, earlier], beyond[:, later], last[later])
-        self._cover(*(last[nodes] for nodes in self.rules.stage_order))
+        self._cover(*(last[nodes] for nodes in self.cost.stage_order.pairs))
         for pair in zip(last, beyond[0], strict=True):
             self._at_most(np.array(pair), np.ones(2), 1)
+        if self.cost.last_stage_cost is not None:
+            self._keep_last_stage_least()
+
+    def _keep_last_stage_least(self) -> None:
+        """A node is in the last stage only if something before it is there, or on the server.
+
+        Nodes that hold one another in one stage count as one, or they could be each other's reason.
+        """
+        earlier, later = self.cost.stage_order.pairs
+        count = self.cost.node_count
+        order = coo_matrix((np.ones(len(earlier)), (earlier, later)), shape=(count, count))
+        _, group = connected_components(order, connection="strong")
+        for node in range(count):
+            before = np.unique(
+                earlier[(group[later] == group[node]) & (group[earlier] != group[node])]
+            )
+            self._cover(self._last[node], *self._last[before], *self._beyond[0, before])
 
     def _charge_crossings(self) -> None:
         cost = self.cost

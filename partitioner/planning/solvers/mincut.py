@@ -67,6 +67,7 @@ class Network:
         varying_count = sum(len(tails) for tails, _ in varying)
         self._slots = slots[:varying_count]
         self._fixed_slots = slots[varying_count : len(tails)]
+        self._is_of_nodes = cost.node_cost.any(axis=(0, 1))
         self._node_capacities: dict[bytes, Floats] = {}
 
     def _tensor_arcs(self, hop: int, way: int) -> tuple[Indices, Indices, Floats]:
@@ -95,9 +96,8 @@ class Network:
         No cut changes its value by that, and the flow then needs a few long paths where it would
         have needed one of every length.
         """
-        per_machine = weights[self.cost.compute]
-        if (key := per_machine.tobytes()) not in self._node_capacities:
-            prices = self.cost.node_s * per_machine[:, None]
+        if (key := weights[self._is_of_nodes].tobytes()) not in self._node_capacities:
+            prices = self.cost.node_prices(weights)
             parts = []
             for extra in prices[:-1] - prices[1:]:
                 parts += _handed_on(np.maximum(extra, 0), *self._successors)

@@ -43,9 +43,10 @@ class Reductions:
         is_u_shaped = cost.topology.is_u_shaped
         allowed = allowed.copy()
         for weights, most in limits:
-            prices = np.where(allowed, cost.node_s * weights[cost.compute, None], np.inf)
+            everywhere = cost.node_prices(weights)
+            prices = np.where(allowed, everywhere, np.inf)
             least = prices.min(axis=0)
-            if not weights[cost.compute].any() or not np.isfinite(least.sum() + most):
+            if not everywhere.any() or not np.isfinite(least.sum() + most):
                 continue
             for position, own in enumerate(prices):
                 nodes = np.flatnonzero(allowed[position] & (allowed.sum(axis=0) > 1))

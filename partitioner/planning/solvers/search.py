@@ -16,6 +16,7 @@ from partitioner.planning.cost import Floats, Placement
 from partitioner.planning.solvers.enumeration import CutList, list_cuts
 from partitioner.planning.solvers.question import Question, Solution
 from partitioner.planning.solvers.reductions import Reductions
+from partitioner.planning.solvers.u_enumeration import PairList, list_pairs
 
 if TYPE_CHECKING:
     from partitioner.planning.solvers.branch_and_bound import BranchAndBound
@@ -78,8 +79,10 @@ class Search:
         return quantities
 
     @cached_property
-    def cut_list(self) -> CutList | None:
-        """Every cut, if there are two stages and few cuts."""
+    def cut_list(self) -> CutList | PairList | None:
+        """Every cut, if there are few, and two stages or a U with micro-batches."""
+        if self.cost.last_stage_cost is not None:
+            return list_pairs(self.rules)
         if self.cost.hops > 1 or self.cost.topology.is_u_shaped:
             return None
         return list_cuts(self.rules, self._allowed[0].tolist())
