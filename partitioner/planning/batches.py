@@ -99,7 +99,8 @@ def why_not_divisible(profiles: Mapping[MachineName, Profile]) -> str | None:
         if profile.is_divisible is False:
             return profile.coupling or "The model couples the samples of a batch."
     for machine, profile in profiles.items():
-        if profile.is_divisible is None:
+        # A machine that ran only a head could not check, and the one with the whole model tells.
+        if profile.is_divisible is None and profile.graph.complete:
             return (
                 f"The {machine}'s profile does not say whether the model couples the samples of "
                 "a batch. Profile it again with several sizes."

@@ -42,6 +42,7 @@ from partitioner.profiling.timer import Measurement, Schedule, Timer, measure_in
 from partitioner.profiling.wire_cost import measure_wire
 from partitioner.tracing import Program
 from partitioner.workloads import (
+    Splitter,
     Workload,
     as_workload,
     enter_mode,
@@ -117,11 +118,15 @@ def _profile_sizes(work: Workload, sizes: list[int], setup: _Setup) -> Profile:
             profiles = _Profiler(work, setup).run_in_turns(fitting, resized)
             profiles = profiles or [_Profiler(resized(size), setup).run() for size in fitting]
         except Exception as error:
-            if not (isinstance(error, MemoryError) or _NO_MAIN_MEMORY in str(error)):
+            if not _lacks_memory(error):
                 _raise_unless_out_of_memory(error)
             fitting.pop()
         _release_memory()
     profiles = profiles or [_Profiler(resized(fitting[0]), setup).run()]
+    is_divisible, coupling = None, None
+    if setup.until is None and all(profiles[0].timings):
+        example = resized(min(resized.example_size, fitting[-1]))
+        is_divisible, coupling = _Profiler(example, setup).find_coupling()
     notes = []
     if lost := sizes[len(fitting) :]:
         notes.append(f"A batch of {lost[0]} or more does not fit in memory, and was not measured.")
@@ -130,12 +135,20 @@ def _profile_sizes(work: Workload, sizes: list[int], setup: _Setup) -> Profile:
             own,
             method=own.method and replace(own.method, batch_size=size),
             notes=(*own.notes, *notes),
+            is_divisible=is_divisible,
+            coupling=coupling,
         )
         for size, own in zip(fitting, profiles, strict=True)
     ]
     return combine(
         profiles, resized.example_size if resized.example_size in fitting else fitting[-1]
     )
+
+
+def _lacks_memory(error: Exception) -> bool:
+    """Whether an accelerator's memory ran out, or the main one."""
+    is_main = isinstance(error, MemoryError) or _NO_MAIN_MEMORY in str(error)
+    return is_main or is_out_of_memory(error)
 
 
 def _release_memory() -> None:
@@ -187,6 +200,20 @@ class _Profiler:
                 return profiles
             adding_s = time_accumulation(timers[0].whole.parameters, self._clock)
             return [_with_accumulation(own, adding_s) for own in profiles]
+
+    def find_coupling(self) -> tuple[bool | None, str | None]:
+        """A profile's `is_divisible` and `coupling`."""
+        self._progress("trying micro-batches")
+        try:
+            with self._prepared(self._device):
+                coupling = Splitter(self._work, self._mode, self._device).coupling
+        except Exception as error:
+            if _lacks_memory(error):
+                return None, None
+            if not isinstance(error, PartitionerError):
+                _raise_unless_out_of_memory(error)
+            coupling = str(error)
+        return coupling is None, coupling
 
     @contextmanager
     def _prepared(self, device: torch.device) -> Iterator[Sandbox]:

@@ -11,6 +11,7 @@ import partitioner as pt
 from partitioner.core.calibration import Choice, CodedTensor
 from partitioner.core.schedule import finish_s
 from partitioner.planning.critical_paths import critical_paths
+from partitioner.planning.solvers.question import Candidate
 from tests.planning.random_batches import every_overlapped_cut, profiles_of_sizes
 from tests.planning.random_calibrations import calibration_of, change, head_of, sending
 from tests.planning.random_problems import log_uniform, random_link
@@ -146,7 +147,7 @@ def test_the_best_batch_size_has_the_most_samples_a_second(training, private, as
 
 @SHAPES
 def test_the_count_is_chosen_with_the_codec(training, private):
-    chosen = set()
+    compared = 0
     for seed in range(150):
         rng = random.Random(seed)
         pair = profiles_of_sizes(rng, [1, 4], training=training, most_nodes=5)
@@ -172,7 +173,7 @@ def test_the_count_is_chosen_with_the_codec(training, private):
                 c["latency"] for c in every_overlapped_cut(pair, link, 4, count, private=private)
             )
             problem = pt.Planner(*pair, micro_batches=count, **options).problem
-            for priced in (own for own in problem.calibrated.priced if own.keeps_rules):
+            for priced in (one for one in problem.calibrated.priced if one.keeps_rules):
                 growths = {t.name: 2 / count if t.shape[0] == 2 else 1 for t in sent}
                 table = {
                     (name, part): (
@@ -187,11 +188,13 @@ def test_the_count_is_chosen_with_the_codec(training, private):
                 cuts = every_overlapped_cut(
                     pair, link, 4, count, private=private, only=only, coded=table
                 )
-                values += (c["latency"] for c in cuts)
+                values.append(next(cuts)["latency"])
+                price = problem.price(Candidate(priced.placement, 0), link)
+                assert price.total_s == close(values[-1]), seed
+                compared += bool(sent)
         if plan := planned(pair, link, values, micro_batches="auto", **options):
             assert plan.total_s == close(min(values)), seed
-            chosen.add((plan.codec, plan.micro_batches > 1))
-    assert ("mine", True) in chosen
+    assert compared > 20
 
 
 def alexnet(**changes):

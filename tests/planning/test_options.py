@@ -69,7 +69,7 @@ def test_an_epoch_has_the_batch_that_was_measured():
         assert plan.epoch_s == pytest.approx(80 * plan.total_s)
     for options in ({}, {"samples": 640}):
         with pytest.raises(pt.PartitionerError, match="measured with a batch of 8"):
-            pt.plan(profile, profile, LINK, batch_size=64, **options)
+            pt.plan(profile.at_batch(8), profile.at_batch(8), LINK, batch_size=64, **options)
 
 
 @pytest.mark.parametrize(("clients", "step_s"), [(1, 7.9), (2, 7.9), (10, 18)])

@@ -188,3 +188,15 @@ def test_the_commands_take_several_sizes(cli, tmp_path):
     files = sorted((tmp_path / "all").iterdir())
     assert [pt.load(file).batch_sizes for file in files] == [[2], [1, 8]]
     assert cli(*command, "-o", tmp_path / "all").out.count("already there") == 2
+
+
+def test_a_profile_records_whether_micro_batches_give_the_whole_batchs_result():
+    work = classifier()
+    server = pt.profile(work, batch_sizes=[1, 4], **QUICK)
+    assert (server.at_batch(2).is_divisible, server.coupling) == (True, None)
+    head = pt.profile(work, batch_sizes=[1, 4], until="1", **QUICK)
+    assert "considered" not in " ".join(pt.plan(head, server, "4g", micro_batches="auto").notes)
+    work.model.insert(1, nn.BatchNorm1d(5))
+    coupled = pt.profile(work, batch_sizes=[2, 4], **QUICK)
+    assert coupled.is_divisible is False
+    assert coupled.coupling in pt.plan(coupled, coupled, "4g", micro_batches="auto").notes[-1]
