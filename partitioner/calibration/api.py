@@ -26,7 +26,6 @@ from partitioner.core.cuts import heads_at
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, check_replaceable
 from partitioner.core.fits import Fit
-from partitioner.core.graph import Graph
 from partitioner.core.profile import Mode, parse_mode
 from partitioner.core.units import parse_share
 from partitioner.execution import present_autocast
@@ -111,7 +110,6 @@ def calibrate(
         traced = TracedWorkload(work, target)
         program = traced.in_mode(chosen).program
         graph = program.graph
-        _check_names(graph)
         batch_size = find_batch(work, program).size
         example = Call(work.args, work.kwargs, work.labels, batch_size or 1)
         names = [cuts] if isinstance(cuts, str) else list(dict.fromkeys(cuts))
@@ -154,17 +152,6 @@ def calibrate(
             if save_to is not None:
                 drafts.save(result, Path(save_to))
     return result
-
-
-def _check_names(graph: Graph) -> None:
-    """Choices and plans know a tensor only by its name."""
-    inputs = {tensor.name for tensor in graph.inputs}
-    for tensor in graph.tensors:
-        if tensor.producer is not None and tensor.name in inputs:
-            raise PartitionerError(
-                f"An input and a node are both named {tensor.name}, so a plan could not say which "
-                "a codec is for. Rename that parameter of forward."
-            )
 
 
 def _wanted(codecs: Sequence[Wanted], mode: Mode) -> tuple[list[Pair], dict[str, Codec]]:

@@ -105,6 +105,21 @@ class State(msgspec.Struct, frozen=True, omit_defaults=True):
     writes: tuple[Count, ...] = ()
 
 
+def _named_apart(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """In `self.text(text)` a node has an input's name. Its result is then `text[0]`.
+
+    Plans and calibrations know a tensor only by its name. Every graph passes here, so one that was
+    stored with both names alike still matches a new trace.
+    """
+    inputs = {tensor.name for tensor in tensors if tensor.producer is None}
+    return tuple(
+        msgspec.structs.replace(tensor, name=f"{tensor.name}[0]")
+        if tensor.producer is not None and tensor.name in inputs
+        else tensor
+        for tensor in tensors
+    )
+
+
 class CutPoint(NamedTuple):
     """The cut after the node `name`: the previous cut point's head, and the nodes `added`."""
 
@@ -145,6 +160,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True, omit_defaults=True):
         for index, earlier in enumerate(self.predecessors):
             if earlier and max(earlier) >= index:
                 raise PartitionerError(f"{self.nodes[index].name!r} comes before its own input.")
+        msgspec.structs.force_setattr(self, "tensors", _named_apart(self.tensors))
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, inputs {[t.name for t in self.inputs]}>"

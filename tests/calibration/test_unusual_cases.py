@@ -213,13 +213,30 @@ def test_an_autocast_around_it_is_refused():
         quick(classifier(), [images()])
 
 
-def test_an_input_with_the_name_of_a_node_is_refused():
-    class Clashing(TwoInputs):
-        def forward(self, text):
-            return self.text(text)
+def test_an_input_with_the_name_of_a_node_is_told_apart_from_its_result(tmp_path):
+    class Clashing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text = nn.Linear(200, 150)
+            self.fc = nn.Linear(150, 3)
 
-    with pytest.raises(pt.PartitionerError, match="both named text"):
-        quick(pt.Workload(Clashing().eval(), torch.zeros(1, 200)), [], cuts=["input"])
+        def forward(self, text):
+            return self.fc(self.text(text) + text[:, :150])
+
+    work = pt.Workload(Clashing().eval(), torch.zeros(4, 200))
+    calibration = quick(work, [torch.randn(96, 200)], cuts=["text"], codecs=["step:0.01"])
+    sizes_bytes = {own.tensor: own.value.size_bytes for own in calibration.choices[0].tensors}
+    assert sizes_bytes["text"] > sizes_bytes["text[0]"]
+
+    # The first release stored both as `text`.
+    profile = pt.profile(work, mode="inference", device="cpu")
+    (tmp_path / "old.json").write_bytes(profile.to_json().replace(b"text[0]", b"text"))
+    old = pt.load(tmp_path / "old.json")
+    assert old.graph == profile.graph
+    plan = pt.plan(
+        old, profile, pt.Link("1kbps"), calibration=calibration, max_change=0.05, at="text"
+    )
+    assert plan.compression
 
 
 def test_a_damaged_bound_or_transform_is_refused(tmp_path):
