@@ -29,7 +29,7 @@ def steps_per_epoch(profiles: Iterable[Profile], options: Options) -> int | None
 
 def may_have_batch(profile: Profile, batch_size: int) -> bool:
     """Whether the profile's times can be those of such a batch."""
-    if profile.method is None or batch_size in (_batch_size(profile), *profile.batch_range):
+    if profile.method is None or batch_size == _batch_size(profile):
         return True
     # Inputs that do not start with the batch may have it on another axis.
     lengths = {length for tensor in profile.graph.inputs for length in tensor.shape or ()}

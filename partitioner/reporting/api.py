@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike, read_document
 from partitioner.core.link import Link, as_link
-from partitioner.core.options import parse_options
+from partitioner.core.options import AUTO, Options, parse_options
 from partitioner.core.units import parse_rate
 from partitioner.core.verification import Verification
-from partitioner.planning import may_have_batch
+from partitioner.planning import Batches, may_have_batch
 from partitioner.reporting.document import RECIPE, Report
 from partitioner.reporting.pairing import Calibrations, Profiles, pair_profiles, with_calibrations
-from partitioner.reporting.recipe import Recipe
+from partitioner.reporting.recipe import Case, Recipe
 
 
 def report(
@@ -59,7 +59,17 @@ def report(
         verifications=tuple(verifications),
         cases=cases,
     )
-    return Report(recipe)
+    return Report(replace(recipe, cases=tuple(_at_one_size(own, recipe.options) for own in cases)))
+
+
+def _at_one_size(case: Case, options: Options) -> Case:
+    """A report shows and keeps its profiles at the batch size that it plans for."""
+    assert options.batch_size != AUTO
+    batches = Batches(case.device, case.server, case.edge)
+    profiles = batches.at(options.batch_size or batches.own_size())
+    return replace(
+        case, device=profiles["device"], server=profiles["server"], edge=profiles.get("edge")
+    )
 
 
 def remake(folder: PathLike) -> Report:

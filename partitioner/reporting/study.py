@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
@@ -51,10 +50,9 @@ class Study:
     """Each result is computed when it is first wanted."""
 
     def __init__(self, case: Case, recipe: Recipe) -> None:
+        self.case = case
         self.recipe = recipe
-        self.problem = problem = _problem(case, recipe)
-        # The profiles at the batch size that is planned for.
-        self.case = replace(case, device=problem.device, server=problem.server, edge=problem.edge)
+        self.problem = _problem(case, recipe)
         calibrated = self.problem.calibrated
         self.max_change = calibrated.max_change if calibrated else None
         # These say which machines' times for codecs are estimates.

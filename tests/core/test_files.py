@@ -5,6 +5,7 @@ import pytest
 
 import partitioner as pt
 from partitioner.core.files import write_atomically
+from partitioner.core.library import load_profiles
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -180,3 +181,12 @@ def test_the_shipped_calibration_wins_as_the_readme_says(cli):
     printed = cli("plan", *question, "--calibration=calibrations/resnet50.a1_in1k").out
     readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
     assert printed[: printed.index("The device is scaled")] in readme
+
+
+@pytest.mark.parametrize("machine", ["epyc-1-thread", "epyc-2-threads", "h100"])
+def test_a_shipped_name_with_a_batch_has_that_batch(machine):
+    folder = load_profiles(machine)
+    assert len(folder) == 24
+    for name, profile in folder.items():
+        assert pt.load(f"{machine}/{name}") == profile
+        assert name.endswith(f"-b{profile.batch_size}") or name.startswith("siamese")

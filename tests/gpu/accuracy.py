@@ -3,6 +3,7 @@
 Each profile's node times are set against its plain step, and its heads and tails against the
 halves from `split`, timed alone. Times prove nothing on a busy machine, so this is no test.
 A profile that calls itself noisy is first measured again, as its own warning advises.
+Of a profile's several batch sizes, the workload's own is the one that is judged.
 """
 
 import statistics
@@ -73,10 +74,15 @@ def steadied(path, work):
     """The profile in the file, which is replaced by a new one a few times while it is noisy."""
     profile = pt.load(path)
     for _ in range(RETRIES):
-        if profile.quality.is_noisy:
+        if any(own.quality.is_noisy for own in (profile, *profile.other_sizes)):
             print(f"{path.stem} is noisy, and is measured again.")
-            repeats = profile.method.samples
-            profile = pt.profile(work, mode=profile.mode, device="cuda", repeats=repeats)
+            profile = pt.profile(
+                work,
+                mode=profile.mode,
+                batch_sizes=profile.batch_sizes or None,
+                device="cuda",
+                repeats=profile.method.samples,
+            )
             profile.save(path)
     return profile
 

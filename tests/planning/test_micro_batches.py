@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import partitioner as pt
 from partitioner.core.calibration import Choice, CodedTensor
+from partitioner.core.graph import State
 from partitioner.core.schedule import finish_s
 from partitioner.planning.critical_paths import critical_paths
 from partitioner.planning.solvers.question import Candidate
@@ -285,3 +286,20 @@ def test_the_command_shows_the_overlap_and_the_sequential_plan(cli, tmp_path):
     assert plan.baselines.sequential_s == sequential["total_s"]
     for words in ("less overlap", "best sequential", "3 micro-batches of 2", "Overlap"):
         assert words in printed
+
+
+def test_a_report_is_of_the_size_that_was_asked_for():
+    device, server = alexnet()
+    report = pt.report({"alexnet": device}, {"alexnet-b8": server}, "wifi", batch_size=6)
+    assert "6x3x224x224" in report.methods.replace("$\\times$", "x")
+    assert "interpolated" in report.methods
+
+
+def test_a_stream_of_a_model_with_state_takes_its_latency():
+    profile = pt.load("epyc-1-thread/alexnet-inference-b1")
+    graph = replace(profile.graph, states=(State("count", "resident", 8, nodes=(0,)),))
+    stateful = replace(profile.at_batch(1), graph=graph)
+    free = pt.plan(profile, profile, "wifi", objective="throughput")
+    plan = pt.plan(stateful, stateful, "wifi", objective="throughput")
+    assert free.step_s < plan.step_s == close(pt.plan(profile, profile, "wifi").total_s)
+    assert any("cannot overlap" in note for note in plan.notes)
