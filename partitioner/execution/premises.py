@@ -10,7 +10,7 @@ from torch import nn
 
 from partitioner.core.errors import PartitionerError
 from partitioner.introspection import internals
-from partitioner.introspection.looks import Look, TreeWatch, Watch
+from partitioner.introspection.looks import CodeWatch, Look, TreeWatch, Watch
 from partitioner.introspection.modules import is_scripted, unwrap
 from partitioner.introspection.origins import is_users_file
 from partitioner.introspection.places import MODEL, Outside, Place
@@ -34,6 +34,8 @@ class Premises:
         marked = ((name, p) for name, p in recording.model.named_parameters() if vars(p))
         marks = (Look.at(Place(Outside(vars(p), name)), vars(p)) for name, p in marked)
         self.values = Watch((*map(_without_buffers, recording.premises), *hooks, *marks))
+        self._code = CodeWatch(recording.functions)
+        self._torchs_functions = Watch(_looks_at_torch(recording))
         self._tree = Scope(recording.model, {}, {})
         self._facts = list({(id(f.source), f.name): f for f in recording.facts}.values())
         self._present_buffers = [
@@ -48,10 +50,16 @@ class Premises:
         # Under autocast a tensor has another dtype, which the actions miss only if they use dtypes.
         templates = (t for action in recording.actions for t in (action.args, action.kwargs))
         uses_dtypes = any(isinstance(h, FloatType) for t in templates for h in holes(t))
-        self._autocast = present_autocast() if uses_dtypes or recording.dtype_doubt else None
+        minds_dtypes = uses_dtypes or recording.dtype_doubt
+        self._autocast = present_autocast() if minds_dtypes else None
+        weights = (p for p in recording.model.parameters() if p.is_floating_point())
+        weight = next(weights, None) if minds_dtypes else None
+        self._witness = None if weight is None else (weakref.ref(weight), weight.dtype)
+        self._arguments = recording.arguments
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_frozen": [], "_facts": [], "_present_buffers": [], "_tree": None}
+        emptied: dict[str, Any] = {"_frozen": [], "_facts": [], "_present_buffers": []}
+        return vars(self) | emptied | {"_tree": None, "_witness": None, "_arguments": None}
 
     def refuse_global_hooks(self) -> None:
         """Raise if the user has a hook for all modules, since actions do not call opened ones.
@@ -71,9 +79,9 @@ class Premises:
 
     def broken(self) -> str | None:
         """The first change that the actions would not follow, if there is one."""
-        if changes := self.values.changes():
+        if changes := self.values.changes() or self._torchs_functions.changes():
             return changes[0].describe()
-        if change := self.structure.changed_class():
+        if change := self.structure.changed_class() or self._code.changed_function():
             return change
         for table, key, name in self._present_buffers:
             if table.get(key) is None:
@@ -88,12 +96,40 @@ class Premises:
             return "autocast was switched on or off"
         return None
 
+    def other_dtype(self, given: dict[int, torch.Tensor]) -> str | None:
+        """An argument whose dtype has changed apart from the model's, if actions would miss it.
+
+        A dtype that the code has read follows the weights, even if it was read from an argument.
+        """
+        if self._witness is None or (weight := self._witness[0]()) is None:
+            return None
+        for name, slot in self._arguments.slots.items():
+            traced = self._arguments.dtypes[name]
+            expected = weight.dtype if traced == self._witness[1] else traced
+            if given[slot].dtype != expected and name not in self._arguments.numbers:
+                return (
+                    f"The example had {name} of {traced}, and this call gives {given[slot].dtype}."
+                )
+        return None
+
 
 def present_autocast() -> list[tuple[str, torch.dtype]]:
     """The kinds of device for which autocast is on, each with its dtype."""
     if not autocast_depth():
         return []
     return [(kind, dtype) for kind, dtype, enabled in autocast_settings() if enabled]
+
+
+def _looks_at_torch(recording: Recording) -> Iterator[Look]:
+    """Actions hold torch's functions, and would miss a patch such as a faster attention."""
+    functional = vars(nn.functional)
+    yield Look.at(
+        Place(Outside(functional, "torch.nn.functional")),
+        functional,
+        (name for name, value in functional.items() if callable(value)),
+    )
+    used = {action.kind for action in recording.actions} & vars(torch).keys()
+    yield Look.at(Place(Outside(vars(torch), "torch")), vars(torch), used)
 
 
 def _without_buffers(look: Look) -> Look:

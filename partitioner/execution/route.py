@@ -116,6 +116,7 @@ class Route:
         self.withheld = withheld
         self._output = recording.output
         self._effects = recording.effects
+        self.had_ones = any(1 in tensor.shape for tensor in recording.inputs.values())
         head = set(stages[0])
         # The inputs that a later stage writes to. It has copies, which are copied back.
         self.copied_back = [s for s in program.overwritten if program.last_writer(s) not in head]
@@ -145,6 +146,8 @@ class Route:
         roots = {**roots, ARGUMENTS: named}
         arguments, state, expected_labels = self._patterns
         given = arguments.match(named)
+        if change := self.premises.other_dtype(given):
+            raise OtherPath(change)
         if self._aliases and self._aliases != aliases_among(given.values()):
             raise OtherPath("Other arguments are the same tensor than in the example.")
         old_state = {place: place.get(roots) for place in self._read_places}
@@ -198,6 +201,8 @@ class Route:
                 holder.extend(value)
             else:
                 places.put(holder, effect.place.keys[-1], value)
+            if effect.is_unsaved:
+                places.unsaved_buffers(effect.place, call.roots).add(effect.place.keys[-1])
         return output
 
     def answers_leading_off(self, found: dict[str, Any]) -> dict[str, list[Any]]:

@@ -14,6 +14,9 @@ from partitioner.introspection import internals, places
 from partitioner.introspection.modules import is_scripted
 from partitioner.introspection.places import MISSING, Place
 
+_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
+_read_parts = operator.attrgetter(*_PARTS)
+
 
 @dataclass(eq=False)
 class Look:
@@ -150,6 +153,29 @@ class Watch:
             for look in (self._others if self._is_current else self.looks)
             for key in look.changed_keys()
         ]
+
+
+class CodeWatch:
+    """The code and the defaults of some functions. A notebook's autoreload swaps them in place."""
+
+    def __init__(self, functions: Iterable[types.FunctionType] = ()) -> None:
+        self._functions = list(functions)
+        self._parts = list(self._read(self._functions))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As for a `Watch`, a copy watches nothing."""
+        return CodeWatch, ()
+
+    @staticmethod
+    def _read(functions: list[types.FunctionType]) -> Iterable[Any]:
+        return itertools.chain.from_iterable(map(_read_parts, functions))
+
+    def changed_function(self) -> str | None:
+        """The first that was edited, in words."""
+        same = list(map(operator.is_, self._read(self._functions), self._parts))
+        if all(same):
+            return None
+        return f"{self._functions[same.index(False) // len(_PARTS)].__qualname__} was edited"
 
 
 class TreeWatch:

@@ -1,5 +1,6 @@
 """Which modules are single nodes, and what nodes are called."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -71,6 +72,19 @@ def has_hooks(module: nn.Module, *, backward_only: bool = False) -> bool:
 def is_altered(module: nn.Module) -> bool:
     """Whether calling the module runs more than its class's `forward`."""
     return has_hooks(module) or "forward" in vars(module)
+
+
+def overrides_a_helper(layer: nn.Module) -> bool:
+    """Whether a class derived from a layer replaces a private method that `forward` may call."""
+    bases = type(layer).__mro__
+    torchs = [base for base in bases if base.__module__.startswith("torch.")]
+    return any(
+        callable(value) and re.match("_[a-z]", name) and hasattr(torchs[0], name)
+        for base in bases
+        if base not in torchs
+        for name, value in vars(base).items()
+        if not hasattr(nn.Module, name)
+    )
 
 
 def is_predictable(module: nn.Module) -> bool:

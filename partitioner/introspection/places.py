@@ -144,6 +144,14 @@ class Place:
         put(self.holder(roots), self.keys[-1], value)
 
 
+def unsaved_buffers(place: Place, roots: Roots) -> set[str]:
+    """For a buffer's place: its module's own set of those that the `state_dict` leaves out."""
+    if place.keys[-2:-1] != (internals.BUFFERS,):
+        return set()
+    found = Place(place.root, (*place.keys[:-2], internals.UNSAVED_BUFFERS)).get(roots)
+    return set() if found is MISSING else found
+
+
 def is_holder(value: Any) -> bool:
     """Whether `value` is data that can be changed in place. Modules and code are not."""
     kind: Any = type(value)

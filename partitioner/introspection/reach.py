@@ -63,7 +63,8 @@ class Reach:
 
     With no sandbox, all modules are. `first` has each holder as it was when it was first met, and
     `words` those of all code so far. `iterators` has the place of each one that cannot be put back,
-    and `files_with_next` the globals of each function that names `next`, both by id.
+    and `files_with_next` the globals of each function that names `next`, both by id. So are
+    the user's own `functions`.
     """
 
     def __init__(self, modules: Collection[int], sandbox: Sandbox | None) -> None:
@@ -74,6 +75,7 @@ class Reach:
         self.is_indirect = False
         self.iterators: dict[int, Place] = {}
         self.files_with_next: dict[int, dict[str, Any]] = {}
+        self.functions: dict[int, types.FunctionType] = {}
         self._searches: dict[int, tuple[Any, _Search]] = {}
 
     def of(self, place: Place, value: Any) -> tuple[list[Reached], list[types.CodeType]]:
@@ -258,6 +260,7 @@ class _Search:
         named = mentions(code)
         own = Place(Outside(function, code.co_name))
         self.code.append(code)
+        self._reach.functions[id(function)] = function
         self._reach.is_indirect |= named.reads_indirectly
         self._follow_all([function.__defaults__, function.__kwdefaults__], own, depth)
         self._follow_all((sys.modules.get(name) for name in named.imports), own, depth)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ class Recording:
     modes: dict[Path, bool]
     premises: list[Look]
     facts: list[Fact]
+    # Those of the user's own that the run could reach.
+    functions: list[FunctionType]
     # If the code asks `a is b`: for each argument's tensor, the first that is the same object.
     aliases: list[int] | None
     dtype_doubt: str | None

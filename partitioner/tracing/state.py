@@ -93,6 +93,8 @@ class Effect:
     place: Place
     value: Any
     appends: bool = False
+    # It is a buffer that is kept out of the `state_dict`.
+    is_unsaved: bool = False
 
 
 @dataclass(frozen=True)

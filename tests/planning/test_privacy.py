@@ -287,6 +287,29 @@ def test_a_product_that_adds_nothing_up_does_not_mix():
     assert {node.name: node.mixes for node in graph.nodes}["matmul"] is False
 
 
+class ResidualConvolution(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return x + super()._conv_forward(x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda self, x: x @ torch.diag(self.a.bias),
+        lambda self, x: F.linear(x, self.a.weight * torch.eye(6)),
+        lambda self, x: torch.tensordot(x, self.a.bias, 0),
+        lambda self, x: torch.einsum("...k,kj->...j", x[..., None], self.a.weight[:1]),
+        lambda self, x: self.residual(x),
+    ],
+)
+def test_a_learned_layer_that_only_scales_or_adds_to_its_input_does_not_mix(scale):
+    model = with_forward(
+        lambda self, x: self.c(self.b(scale(self, x))), residual=ResidualConvolution(4, 4, 1)
+    )
+    graph = pt.trace(model, torch.randn(4, 6))
+    assert graph.nodes[private_nodes(graph, "input")[-1]].name == "b"
+
+
 IMAGE = "4x3x32x32 float32"
 
 

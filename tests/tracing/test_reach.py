@@ -363,3 +363,54 @@ def test_halves_work_inside_function_transforms():
     model = around(lambda self, y: y.tanh())
     head, tail = pt.split(model, (X,), at="a")
     assert_close(torch.func.jacrev(lambda x: tail(*head(x)))(X), torch.func.jacrev(model)(X))
+
+
+def test_a_function_that_is_reloaded_in_place():
+    def helper(y, scale=1.0):
+        return y * scale
+
+    model = around(lambda self, y: helper(y))
+    assert_follows(model, lambda: setattr(helper, "__defaults__", (2.0,)))
+    assert_follows(model, lambda: setattr(helper, "__code__", (lambda y, s: y + s).__code__))
+
+
+def test_a_patch_of_torch_and_its_removal(monkeypatch):
+    model = around(lambda self, y: torch.sin(nn.functional.gelu(y)))
+    assert_follows(model, lambda: monkeypatch.setattr(torch, "sin", torch.cos))
+    assert_follows(model, lambda: monkeypatch.setattr(nn.functional, "gelu", lambda y: y * 2))
+    assert_follows(model, monkeypatch.undo)
+
+
+def test_an_attribute_that_the_models_dict_did_not_have():
+    model = around(lambda self, y: y * vars(self).get("gain", 1))
+    assert_follows(model, lambda: setattr(model, "gain", 2))
+
+
+def test_a_buffer_that_a_call_registers_stays_out_of_the_state_dict():
+    def middle(self, y):
+        if not hasattr(self, "table"):
+            self.register_buffer("table", torch.arange(6.0), persistent=False)
+        return y + self.table
+
+    model = around(middle)
+    keys = set(model.state_dict())
+    head, tail = pt.split(model, (X,), at="a")
+    for _ in range(2):
+        assert_close(tail(*head(X)), around(middle)(X))
+        assert set(model.state_dict()) == keys
+        assert {*head.state_dict(), *tail.state_dict()} <= keys
+
+
+def test_an_inputs_dtype_that_differs_from_the_models():
+    model = with_forward(lambda self, x: self.b(self.a(x.float())).to(x.dtype)).eval()
+    head, tail = pt.split(model, (X,), at="a")
+    for dtype in (torch.float64, torch.float16, torch.float32):
+        assert_close(tail(*head(X.to(dtype))), model(X.to(dtype)))
+
+
+@pytest.mark.parametrize("sizes", [(1, 3, 2), (3, 1, 2)])
+def test_a_tail_that_squeezes_follows_a_batch_of_one_both_ways(sizes):
+    model = around(lambda self, y: y.squeeze() * y.squeeze().shape[0])
+    head, tail = pt.split(model, (X[: sizes[0]],), at="a")
+    for size in sizes:
+        assert_close(tail(*head(X[:size])), model(X[:size]))

@@ -138,7 +138,8 @@ class Relay:
     def _rehearse(self, call: Call, tensors: Tensors) -> None:
         """Try new shapes on the later halves now, while the call can still take another route."""
         runners = call.route.runners[1:]
-        has_ones = any(1 in call.shapes[slot] for slot in call.given)
+        # `squeeze` gives another number of axes where a length is 1, or was.
+        has_ones = call.route.had_ones or any(1 in call.shapes[slot] for slot in call.given)
         if not any(r.checks_shapes or (r.checks_ranks and has_ones) for r in runners):
             return
         shapes = dict(call.shapes)

@@ -225,6 +225,7 @@ class _Run:
             pretends_no_grad=journal.modes.pretends_no_grad,
             state=attempt.state,
             state_values=self._state_values,
+            functions=list(watch.reach.functions.values()),
             effects=aftermath.effects,
             residents=aftermath.residents,
             settings=aftermath.settings,

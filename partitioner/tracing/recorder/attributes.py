@@ -38,7 +38,7 @@ class AttributeWatch:
 
     def __init__(self, journal: Journal, roots: Roots, state: Collection[Place]) -> None:
         self._journal = journal
-        self._arguments = roots[ARGUMENTS]
+        self.roots = roots
         self.reach = Reach(journal.names.paths, journal.sandbox)
         # A model that seeds and draws could otherwise end on the state that its last call left.
         random.random(), np.random.random()
@@ -69,7 +69,7 @@ class AttributeWatch:
         if self.reach.is_indirect:
             named = sorted(self.reach.words & vars(module).keys() - TORCHS_OWN)
             self._touch((id(module), "by name"), place, module, tuple(named))
-        for name, value in self._arguments.items() if len(self._journal.calls) == 1 else ():
+        for name, value in self.roots[ARGUMENTS].items() if len(self._journal.calls) == 1 else ():
             self.code_begins(Place(ARGUMENTS, (name,)), value)
         for value in arguments:
             if (known := self.reach.first.get(id(value))) and known.place.root != ARGUMENTS:
@@ -98,6 +98,8 @@ class AttributeWatch:
                 call = self._journal.calls[-1]
                 call.has_effects = call.adds_hooks = True
                 self._journal.calls.keep_whole("it adds a hook as it runs")
+            if name == "__dict__" and self.reach.is_indirect:
+                self._touch_absent_names(module)
             return
         journal = self._journal
         attributes = vars(module)
@@ -142,6 +144,14 @@ class AttributeWatch:
         holds_tensors = any(torch.is_tensor(part) for _, part in places.children(name, value))
         if holds_tensors and holder is module and name in _stored_by_caller():
             self._note_change(touch, name, f"it sets the attribute {name} as it runs")
+
+    def _touch_absent_names(self, module: nn.Module) -> None:
+        """`vars(self).get("gain", 1)` takes for granted that there is no such attribute."""
+        code = caller().f_code
+        if is_models_file(code.co_filename) and (named := mentions(code)).reads_indirectly:
+            absent = tuple(sorted(named.words - named.names - vars(module).keys()))
+            place = self._journal.names.place(module)
+            self._touch((id(module), code), place, module, absent)
 
     def _read_from_class(self, kind: type, name: str) -> None:
         if base := _defining_class(kind, name):

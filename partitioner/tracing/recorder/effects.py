@@ -101,7 +101,10 @@ class Aftermath:
         elif entry.is_read and places.same(entry.old, value):
             return None
         template = make_template(value, self._recorder.capture.hole, self.existing)
-        return Effect(entry.place, template, entry.is_only_appended_to)
+        return Effect(entry.place, template, entry.is_only_appended_to, self._is_unsaved(entry))
+
+    def _is_unsaved(self, entry: Changed) -> bool:
+        return entry.key in places.unsaved_buffers(entry.place, self._watch.roots)
 
     def _note_changed_arguments(self, shared: list[Changed], whole_because: str | None) -> None:
         """A model that stays whole is handed copies of its arguments' containers."""

@@ -5,7 +5,8 @@ output with just one weight that is not zero is an input, scaled, as in an ident
 or a selection. An output with none holds nothing, so zeros mix as random weights do.
 
 Only weights that stay as they are count: frozen ones, and all in inference. So training never
-changes the graph, and freezing a model for inference does not either.
+changes the graph, and freezing a model for inference does not either. A weight that each call
+computes counts too, since the zeros of `diag(scales)` or `weight * mask` are there to stay.
 """
 
 import math
@@ -55,13 +56,15 @@ def _layer_selects(layer: Any) -> bool:
     return _selects(weight)
 
 
-def operation_mixes(journal: Journal, kind: str, arguments: Arguments, args: Any) -> bool:
+def operation_mixes(
+    journal: Journal, kind: str, arguments: Arguments, args: Any, result: Any
+) -> bool:
     """For a torch function: whether it sums several values of each operand, times a weight."""
     operands = [(tensor, journal.values[slot].is_weight) for tensor, slot, _ in arguments.tensors]
     weights = [tensor for tensor, is_weight in operands if is_weight]
     if not weights or not kind_mixes(kind):
         return False
-    if not _sums(kind, operands, args):
+    if not _sums(kind, operands, args, result):
         return False
     if kind.startswith("conv_transpose") and _groups(arguments, args) in (None, len(weights[0])):
         return False
@@ -70,11 +73,19 @@ def operation_mixes(journal: Journal, kind: str, arguments: Arguments, args: Any
     elif kind == "linear" or kind.startswith("conv"):
         weights = weights[:1]
     is_training = torch.is_grad_enabled() and not journal.modes.pretends_no_grad
-    fixed = (weight for weight in weights if not (is_training and weight.requires_grad))
+    learned = {
+        id(tensor)
+        for tensor, slot, _ in arguments.tensors
+        if is_training and tensor.requires_grad
+        if journal.values[journal.slots.root(slot)].source is not None
+    }
+    fixed = (weight for weight in weights if id(weight) not in learned)
     return not any(_operation_selects(kind, weight, arguments, args) for weight in fixed)
 
 
-def _sums(kind: str, operands: list[tuple[torch.Tensor, bool]], args: Any) -> bool:
+def _sums(kind: str, operands: list[tuple[torch.Tensor, bool]], args: Any, result: Any) -> bool:
+    if kind == "tensordot":
+        return bool(result.numel() < math.prod(tensor.numel() for tensor, _ in operands[:2]))
     if kind == "einsum":
         return _sums_over_each(args[0], operands)
     if kind.startswith(("add", "badd")):  # `addmm(x, a, w)` hands x on.
@@ -131,7 +142,19 @@ def _sums_over_each(equation: Any, operands: list[tuple[torch.Tensor, bool]]) ->
         return False
     terms, _, kept = equation.replace(" ", "").partition("->")
     pairs = zip(terms.split(","), operands, strict=False)
-    return all(is_weight or set(term) - set(kept) - {"."} for term, (_, is_weight) in pairs)
+    return all(
+        is_weight or _long_axes(term, tensor) - set(kept) for term, (tensor, is_weight) in pairs
+    )
+
+
+def _long_axes(term: str, tensor: torch.Tensor) -> set[str]:
+    """The letters of an einsum's operand whose axes have several values."""
+    before, _, after = term.partition("...")
+    named = (
+        *zip(before, tensor.shape, strict=False),
+        *zip(reversed(after), reversed(tensor.shape), strict=False),
+    )
+    return {letter for letter, length in named if length > 1}
 
 
 def call_mixes(journal: Journal, call: OpenCall, arguments: Arguments, result: Any) -> bool:

@@ -122,7 +122,7 @@ class Operations:
         target = operator.attrgetter(name) if is_getter else function
         action = self._capture.action(name, target, arguments)
         action.writes = writes
-        action.mixes = operation_mixes(journal, name, arguments, args)
+        action.mixes = operation_mixes(journal, name, arguments, args, result)
         action.magnifies = divides_by_its_input(journal, name, function, args)
         action.may_alias = name in _MAY_ALIAS and not arguments.tensors[0][0].is_contiguous()
         masked = name == "getitem" and any(

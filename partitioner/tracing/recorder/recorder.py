@@ -129,7 +129,8 @@ class Recorder:
         action = self._fold(call, kind, target, arguments, result, call.label or "model")
         action.is_layer = not watched
         if modules.is_layer(module) and not modules.is_altered(module):
-            action.mixes = layer_mixes(module)
+            is_trusted = action.mixes or not modules.overrides_a_helper(module)
+            action.mixes = is_trusted and layer_mixes(module)
         if watched:
             if module not in self._packed:
                 self._packed[module] = list(modules.packed_weights(module).values())
