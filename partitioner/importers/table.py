@@ -45,6 +45,8 @@ def read_table(path: PathLike, mode: Mode | None) -> Profile:
     for row in rows:
         if not row.name:
             raise PartitionerError(f"{row.where} has an empty layer name.")
+        if re.match(r"#\s*[^\d\s]", row.name):
+            raise PartitionerError(f"{row.where} looks commented out. Delete it, or its #.")
         if row.fault:
             raise row.fault
         inputs = row.inputs if "inputs" in columns else [layer.name for layer in layers[-1:]]

@@ -63,6 +63,7 @@ class _Sums:
 
     def __init__(self) -> None:
         self.figures: dict[str, float] = dict.fromkeys((*TIMES, *SIZES), 0.0)
+        self.largest: dict[str, float] = {}
         self.rows = 0
         self.forward_times: Counter[float] = Counter()
 
@@ -70,6 +71,7 @@ class _Sums:
         self.rows += 1
         for quantity, figure in row.figures.items():
             self.figures[quantity] += figure
+            self.largest[quantity] = max(figure, self.largest.get(quantity, 0.0))
         if row.figures.get("forward"):
             self.forward_times[row.figures["forward"]] += 1
 
@@ -147,7 +149,7 @@ def _is_never_a_layer(name: str) -> bool:
 
 def _refusal(row: Row) -> PartitionerError:
     return PartitionerError(
-        f"{row.where} is a total or an average, to judge by its name or its figures. "
+        f"{row.where} is a total, an average or a maximum, to judge by its name or its figures. "
         f"Delete it or, if {row.name!r} is a layer, name what it reads in the column inputs."
     )
 
@@ -206,6 +208,9 @@ def _signs(row: Row, sums: _Sums, at_edge: bool) -> int:
         signs = [sums.match(row, SIZES), named, many and at_edge].count(True)
         is_exact = math.isclose(row.figures["forward"], sums.figures["forward"], rel_tol=1e-6)
         return max(signs, is_exact and at_edge and len(sums.forward_times) >= _SEVERAL_TIMES)
-    is_average = many and at_edge and sums.match(row, TIMES + SIZES, sums.rows)
+    is_average = (
+        (many or name in ("mean", "avg")) and at_edge and sums.match(row, TIMES + SIZES, sums.rows)
+    )
+    is_largest = name in ("max", "maximum") and at_edge and row.figures == sums.largest
     is_stale_total = named and sums.rows > 2 and sums.match(row, SIZES)
-    return 1 if is_average or is_stale_total else 0
+    return 1 if is_average or is_largest or is_stale_total else 0

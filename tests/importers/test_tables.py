@@ -142,13 +142,13 @@ def test_totals_are_known_by_their_arithmetic(tmp_path, text):
     "row", ["Summe,17.25,31,1000", "Mittelwert,3.45,6.2,528", "Sum,15,31,2640", "Total,9,9,9"]
 )
 def test_a_row_that_may_be_a_total_is_refused(tmp_path, row):
-    with pytest.raises(pt.PartitionerError, match="Row 7 is a total or an average"):
+    with pytest.raises(pt.PartitionerError, match="Row 7 is a total, an average"):
         imported(tmp_path, CHAIN + row)
 
 
 def test_a_last_row_that_is_the_exact_sum_of_three_times_is_refused(tmp_path):
     text = "layer,forward_ms,output_bytes\nx,0,588\na,41,196\nb,88,196\nc,3,4\nGesamt,132,4"
-    with pytest.raises(pt.PartitionerError, match="Row 6 is a total or an average"):
+    with pytest.raises(pt.PartitionerError, match="Row 6 is a total, an average"):
         imported(tmp_path, text)
 
 
@@ -323,3 +323,14 @@ def test_a_phones_table_plans_with_a_measured_server(tmp_path):
     assert pt.plan(phone, server, "4g").baselines.all_device_s == pytest.approx(30 * server.total_s)
     with pytest.raises(pt.PartitionerError, match="the node 'a'"):
         pt.plan(imported(tmp_path, CLEAN, mode="inference"), server, "4g")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("mean,3,13", "an average"), ("max,6,600", "a maximum"), ("# d,2,4", "commented out")],
+)
+def test_a_last_row_that_is_no_layer_is_refused_in_a_short_table_too(tmp_path, row, message):
+    table = "layer,forward_ms,output_bytes\nx,0,600\na,1,30\nb,2,6\nc,6,3\n"
+    with pytest.raises(pt.PartitionerError, match=message):
+        imported(tmp_path, table + row)
+    assert len(imported(tmp_path, table + "mean,0.1,4\nmax,0.1,4").graph.nodes) == 5

@@ -586,7 +586,7 @@ def test_outputs_are_joined_in_the_models_own_structure():
     assert len(joined["record"].rows) == len(joined["top"].indices) == 5
     with pytest.raises(pt.PartitionerError, match=r"\['extras'\] has 3 entries for 5 samples"):
         splitter.split((whole | {"extras": whole["extras"][:3]},), {}, None, 2)
-    with pytest.raises(pt.PartitionerError, match=r"\['mask'\] was no such tensor in the example"):
+    with pytest.raises(pt.PartitionerError, match="mask was no such tensor in the example"):
         splitter.split((whole,), {"mask": torch.ones(5)}, None, 2)
 
 
@@ -596,6 +596,11 @@ def test_an_output_that_is_a_mean_over_the_batch_is_coupled_and_cannot_be_joined
     assert "an output that is pooled over the batch" in splitter.coupling
     with pytest.raises(pt.PartitionerError, match=r"output\[1\] has no one axis"):
         splitter.join([work.model(torch.randn(2, 4)) for _ in range(2)])
+
+
+def test_an_argument_may_be_passed_by_name_or_by_position():
+    work = pt.Workload(nn.Bilinear(4, 4, 2), (torch.randn(2, 4), torch.randn(2, 4)))
+    assert_infers_alike(work, torch.randn(5, 4), input2=torch.randn(5, 4))
 
 
 def test_what_cannot_be_divided_is_refused():

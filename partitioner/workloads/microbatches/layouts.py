@@ -2,10 +2,12 @@
 
 A layout has an entry for each tensor, and for each list that has one item a sample:
 
-    ("args", 0)            Along(0)      images
-    ("kwargs", "hidden")   Along(1)      an LSTM's state
-    ("kwargs", "causal")   WHOLE         a mask that all samples share
-    ("labels",)            ITEMS         a list of boxes
+    ("arguments", "x")        Along(0)      images
+    ("arguments", "hidden")   Along(1)      an LSTM's state
+    ("arguments", "causal")   WHOLE         a mask that all samples share
+    ("labels",)               ITEMS         a list of boxes
+
+A *call* here is a dict with those two keys. Its arguments go by name, however they were passed.
 """
 
 import copy
@@ -24,6 +26,7 @@ from torch.nn.utils.rnn import PackedSequence
 from partitioner.core.errors import PartitionerError
 from partitioner.core.units import format_shape
 from partitioner.introspection import places
+from partitioner.introspection.places import ARGUMENTS
 from partitioner.introspection.templates import tensors_in
 
 Path = tuple[Any, ...]
@@ -49,7 +52,8 @@ Layout = dict[Path, Along | Other]
 
 def name_of(path: Path) -> str:
     """Such as `labels['boxes']`."""
-    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+    first, *keys = path[1:] if path[0] == ARGUMENTS and path[1:] else path
+    return str(first) + "".join(f"[{key!r}]" for key in keys)
 
 
 def at(value: Any, path: Path) -> Any:
@@ -96,8 +100,7 @@ def _choices(
         for key, part in (_parts(value) or {}).items()
         for choice in _choices(part, (*path, key), size, axis)
     ]
-    is_arguments = path == ("args",)
-    if isinstance(value, list | tuple) and len(value) == size and not is_arguments:
+    if isinstance(value, list | tuple) and len(value) == size:
         # Two views of a batch of two are a list of two as well.
         holds_batches = bool(inner) and all(own[0] is not WHOLE for _, own in inner)
         yield path, [WHOLE, ITEMS] if holds_batches or not inner else [ITEMS, WHOLE]
@@ -128,7 +131,7 @@ def count_samples(call: Any, layout: Layout) -> int:
             value = at(call, path)
             return len(value) if isinstance(where, Other) else int(value.shape[where.axis])
         except (LookupError, AttributeError, TypeError):
-            raise undividable(path, "is not passed as it was in the example") from None
+            raise undividable(path, "is missing, or is not what it was in the example") from None
     raise AssertionError("A layout has samples.")
 
 

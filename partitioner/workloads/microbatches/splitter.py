@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.graph import LABELS
 from partitioner.core.profile import Mode
 from partitioner.introspection import internals
 from partitioner.introspection.modules import own_tensors
 from partitioner.introspection.places import ARGUMENTS
 from partitioner.introspection.sandbox import Sandbox, collector_paused
-from partitioner.tracing import Recording, as_arguments
+from partitioner.tracing import Recording, Signature, as_arguments
 from partitioner.workloads.batches import find_batch
 from partitioner.workloads.definition import Workload, as_workload
 from partitioner.workloads.microbatches import layouts
@@ -41,8 +41,8 @@ class Splitter:
 
     def __init__(self, work: Workload, mode: Mode, device: torch.device) -> None:
         work = as_workload(work)
-        if mode != "training":
-            work = replace(work, labels=None)
+        self._is_training = mode == "training"
+        self._signature = Signature.of(work.model)
         with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
             sandbox.remember_random_state(device)
             enter_mode(work, mode, sandbox)
@@ -55,7 +55,7 @@ class Splitter:
                 )
             _refuse_state_in_arguments(program.recording)
             found = place(
-                {"args": work.args, "kwargs": work.kwargs, "labels": work.labels},
+                self._call(work.args, work.kwargs, work.labels),
                 device,
                 lambda call: examine(work, mode, call, size, axis),
             )
@@ -68,29 +68,36 @@ class Splitter:
         """At most `count` parts of a call, as views, and as even as can be.
 
         There are fewer if there are fewer samples, or if no label counts in one of them.
+        Inference has no use for labels, and its parts have none.
         """
         if count < 1:
             raise PartitionerError(f"A batch cannot be divided into {count} micro-batches.")
         args, kwargs = as_arguments(args, kwargs)
-        call = {"args": args, "kwargs": kwargs, "labels": labels}
+        call = self._call(args, kwargs, labels)
         size = layouts.count_samples(call, self._found.inputs)
         count = min(count, size)
         if count <= 1:
-            return [MicroBatch(args, kwargs, labels, 1.0)]
+            return [MicroBatch(args, kwargs, call[LABELS], 1.0)]
 
         @functools.cache
         def part(start: int, end: int) -> Any:
             return layouts.take(call, self._found.inputs, size, slice(start, end))
 
         bounds = [-(-size * k // count) for k in range(count + 1)]
-        return [
-            MicroBatch(**part(start, end), weight=weight)
-            for start, end, weight in self._found.weighting.weigh(bounds, part)
-        ]
+        batches = []
+        for start, end, weight in self._found.weighting.weigh(bounds, part):
+            own = part(start, end)
+            own_args, own_kwargs = self._signature.replaced(args, kwargs, own[ARGUMENTS])
+            batches.append(MicroBatch(own_args, own_kwargs, own[LABELS], weight))
+        return batches
 
     def join(self, outputs: Sequence[Any]) -> Any:
         """The outputs of an inference step's micro-batches, as the whole batch's."""
         return outputs[0] if len(outputs) == 1 else layouts.join(outputs, self._found.outputs)
+
+    def _call(self, args: Any, kwargs: Any, labels: Any) -> dict[str, Any]:
+        named = self._signature.by_name(args, kwargs)
+        return {ARGUMENTS: named, LABELS: labels if self._is_training else None}
 
 
 def _refuse_state_in_arguments(recording: Recording) -> None:

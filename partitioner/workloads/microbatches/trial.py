@@ -20,13 +20,14 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from partitioner.core.errors import PartitionerError, first_line
+from partitioner.core.graph import LABELS
 from partitioner.core.profile import Mode
 from partitioner.hardware import is_out_of_memory
 from partitioner.introspection import internals
-from partitioner.introspection.places import rebuild
+from partitioner.introspection.places import ARGUMENTS, rebuild
 from partitioner.introspection.sandbox import RandomState
 from partitioner.introspection.templates import tensors_in
-from partitioner.tracing import as_loss
+from partitioner.tracing import Signature, as_loss
 from partitioner.workloads.definition import Workload
 from partitioner.workloads.microbatches import layouts
 from partitioner.workloads.microbatches.counts import input_recipe
@@ -154,14 +155,15 @@ class _Trial:
         """The loss in training, and the output in inference."""
         work = self._work
         call = rebuild(self._part(start, end), _copied)
+        args, kwargs = Signature.of(work.model).replaced(work.args, work.kwargs, call[ARGUMENTS])
         if watch:
             self._mark(call, watch, end - start)
         with self._conditions(), watch.watching() if watch else NoDraws():
-            output = work.model(*call["args"], **call["kwargs"])
+            output = work.model(*args, **kwargs)
             if watch:
                 watch.outside = "the loss" if self._is_training else "postprocess"
             if self._is_training:
-                return as_loss(work.loss, call["labels"]).of(output)
+                return as_loss(work.loss, call[LABELS]).of(output)
             return work.returned(output)
 
     @contextmanager
