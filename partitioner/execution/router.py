@@ -47,9 +47,15 @@ class Router:
         return vars(self) | {"retrace": None, "roots": self.roots if needed else {}}
 
     def calls(
-        self, args: Any, kwargs: Any, labels: Any, fits: Callable[[Route], bool]
+        self,
+        args: Any,
+        kwargs: Any,
+        labels: Any,
+        fits: Callable[[Route], bool],
+        *,
+        may_trace: bool = True,
     ) -> Iterator[Call]:
-        """The call on each route that it may take, of those that `fits`; last, on a new one.
+        """The call on each known route that `fits`, and last on a new one, if it `may_trace`.
 
         Whether it does take one may show only as it runs. Then call its `give_up`, and go on:
 
@@ -74,6 +80,8 @@ class Router:
             yield call
             reason = call.failure
             answers = call.answers or answers
+        if not may_trace:
+            return
         for _ in range(_MOST_TRACES):
             route = self._trace((args, kwargs, labels), answers, reason)
             call = self._begin(route, args, kwargs, labels)

@@ -34,19 +34,23 @@ from partitioner.wire import exact_tensors
 
 # A shape that crosses without its tensor may have the server allocate that many values.
 MAX_ELEMENTS = 2**31
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 Named = dict[str, torch.Tensor]
 
 
 class Division(Route):
     """The head, the server's stage and the last stage, which is empty unless the shape is a U.
 
-    On the wire a tensor goes by its index in the graph.
+    On the wire a tensor goes by its index in the graph. `cut` tells a client's cuts apart.
     """
 
-    def __init__(self, traced: TracedMode, stages: list[list[int]], number: int = 0) -> None:
+    def __init__(
+        self, traced: TracedMode, stages: list[list[int]], number: int = 0, cut: int = 0
+    ) -> None:
         super().__init__(traced.program, stages, number)
         program = traced.program
         self.traced = traced
+        self.cut = cut
         self.head, self.remote, self.last = [*self.runners, Runner(program, [])][:3]
         self._flags: dict[int, tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]]] = {}
         graph = program.graph
@@ -116,7 +120,28 @@ class Division(Route):
     def blueprint(self) -> Blueprint:
         """What the other side checks its own division against."""
         traced = self.traced
-        return Blueprint(traced.mode, self.number, self.program.graph, traced.settings, self.stages)
+        graph = self.program.graph
+        return Blueprint(traced.mode, self.number, graph, traced.settings, self.stages, self.cut)
+
+    def may_overlap(self, *, tentative: bool) -> bool:
+        """Whether a call gives the same result while others are under way.
+
+        That holds without state. In training, running statistics are no obstacle either: each
+        machine updates its own in order, and no gradient reads them. But they could not be put back
+        for a `tentative` call alone.
+        """
+        return not self.program.graph.states or (self._keeps_only_statistics and not tentative)
+
+    @cached_property
+    def _keeps_only_statistics(self) -> bool:
+        recording = self.program.recording
+        changing = [state for runner in self.runners for state in runner.changing]
+        return (
+            self.traced.mode == "training"
+            and not (recording.state or recording.residents or self.program.overwritten)
+            and all(state.path[-1] in _STATISTICS for state in changing)
+            and not self._buffers_among(changing)
+        )
 
     def admit(self, roots: Roots, args: Any, kwargs: Any, labels: Any = None) -> Call:
         """Gradients cross only where the trace had them, so an input that needs one matters."""
@@ -229,7 +254,7 @@ class Division(Route):
         )
 
 
-def divide(traced: TracedWorkload, at: CutChoice, mode: Mode) -> dict[Mode, Division]:
+def divide(traced: TracedWorkload, at: CutChoice, mode: Mode, cut: int = 0) -> dict[Mode, Division]:
     """A client's divisions.
 
     One that trains can evaluate too: at the same cut if eval mode has it, or else on the device.
@@ -239,7 +264,7 @@ def divide(traced: TracedWorkload, at: CutChoice, mode: Mode) -> dict[Mode, Divi
     stages = stages_at(graph, at)
     if len(stages) > 3 or (isinstance(at, Plan) and "edge" in at.sources):
         raise PartitionerError("Only plans with one server can be run. This one has more stages.")
-    divisions = {mode: Division(own, stages)}
+    divisions = {mode: Division(own, stages, cut=cut)}
     if mode == "training":
         if graph.nodes[-1].has_parameters and divisions[mode].loss_is_remote:
             raise PartitionerError(

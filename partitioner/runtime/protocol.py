@@ -1,14 +1,18 @@
 """The headers of the messages between a client and a server."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from partitioner.core.fits import Fit
 from partitioner.core.graph import Graph
 from partitioner.core.profile import Machine, Mode
 
 EVERY_TENSOR = "*"
+# The most cuts that one client may move between, and the most micro-batches in a step.
+MOST_CUTS = 32
+MOST_MICRO_BATCHES = 128
 # The root of a place, and its keys.
 Address = tuple[str, tuple[str | int, ...]]
 Shapes = list[tuple[int, ...]]
@@ -19,7 +23,7 @@ Updates = dict[str, dict[str, Any]]
 class Blueprint(msgspec.Struct):
     """One traced path in one mode: its graph, each node's settings, and each stage's nodes.
 
-    The example's path has the `number` 0.
+    The example's path has the `number` 0. `cut` tells a client's cuts apart, from 0.
     """
 
     mode: Mode
@@ -27,6 +31,7 @@ class Blueprint(msgspec.Struct):
     graph: Graph
     settings: list[dict[str, str]]
     stages: list[list[int]]
+    cut: int = 0
 
 
 class Entry(msgspec.Struct):
@@ -73,7 +78,8 @@ class Open(msgspec.Struct):
 
     `optimizer_state` has a checksum for each entry of the state that the optimizer starts with. If
     the client `leads`, the server takes on the numbers in `updates`, and does not compare them.
-    `wrappers` are what the keys of the client's `state_dict` start with.
+    `wrappers` are what the keys of the client's `state_dict` start with. A client that follows its
+    link has the stages of `other_cuts` too. There is one of the `codings` for each cut.
     """
 
     session: str
@@ -81,10 +87,17 @@ class Open(msgspec.Struct):
     weights: Weights
     updates: Updates
     optimizer_state: dict[str, int]
-    coding: Coding
+    codings: Annotated[list[Coding], msgspec.Meta(min_length=1, max_length=MOST_CUTS)]
     keep: bool
     leads: bool = False
     wrappers: list[str] = []
+    other_cuts: Annotated[list[list[list[int]]], msgspec.Meta(max_length=MOST_CUTS - 1)] = []
+
+    def every_blueprint(self) -> list[Blueprint]:
+        """Those of the other cuts too, whose graph crosses only once."""
+        others = enumerate(self.other_cuts, 1)
+        first = self.blueprints[0]
+        return [*self.blueprints, *(replace(first, stages=own, cut=cut) for cut, own in others)]
 
 
 class Opened(msgspec.Struct):
@@ -109,6 +122,7 @@ class Sample(msgspec.Struct):
     session: str
     mode: Mode
     shapes: Shapes
+    cut: int = 0
 
 
 class Sampled(msgspec.Struct):
@@ -139,21 +153,36 @@ class Trace(msgspec.Struct):
     kept: list[int] = []
 
 
-class Run(msgspec.Struct):
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """Micro-batch `number` of the `count` in a training `step`. Its loss counts `weight` times."""
+
+    step: int = 0
+    number: Annotated[int, msgspec.Meta(ge=0, lt=MOST_MICRO_BATCHES)] = 0
+    count: Annotated[int, msgspec.Meta(ge=1, le=MOST_MICRO_BATCHES)] = 1
+    weight: float = 1.0
+
+
+class Run(msgspec.Struct, omit_defaults=True):
     """Run the server's stage of the path `number`, or with `backward` finish a U-shaped step.
 
-    `sequence` rises with each request, so that one sent twice runs once. A `tentative` run can be
-    taken back by a request to `undo`. `updates` is empty unless the client's optimizer has changed.
+    `sequence` rises with each request, so that one sent twice runs once. The client will send none
+    again that is below `oldest`. A `tentative` run can be taken back by a request to `undo`. A
+    micro-batch whose path `skips` the server only says so. `updates` is empty unless the client's
+    optimizer has changed.
     """
 
     session: str
     mode: Mode
     number: int = 0
+    cut: int = 0
     shapes: Shapes = []
     sequence: int = 0
+    oldest: int = 0
+    part: Part = Part()
     backward: bool = False
     tentative: bool = False
     undo: bool = False
+    skips: bool = False
     # The names of the client's own lists that the stage appends to.
     logs: list[str] = []
     # The tensors whose gradient is wanted only where they are not zero.

@@ -26,9 +26,14 @@ from .framing import read_safetensors as read_safetensors
 from .framing import write_safetensors as write_safetensors
 from .gate import Gate as Gate
 from .health import Health as Health
+from .link_meter import FEWEST_TELLING_BYTES as FEWEST_TELLING_BYTES
+from .link_meter import Transit as Transit
 from .link_probe import answer_probe as answer_probe
 from .link_probe import measure_link as measure_link
 from .paced_link import PacedLink as PacedLink
+from .pipe import Parcel as Parcel
+from .pipe import Pipe as Pipe
+from .pipe_service import pipe_handler as pipe_handler
 from .security import find_token as find_token
 from .security import on_loopback_by_default as on_loopback_by_default
 from .security import server_credentials as server_credentials

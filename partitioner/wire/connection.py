@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -15,7 +16,7 @@ from partitioner.wire.framing import Message
 from partitioner.wire.paced_link import PacedLink
 
 # How long a call waits for a connection that has worked, and is now broken, to come back.
-_RECONNECT_S = 3.0
+RECONNECT_S = 3.0
 _RETRY_PAUSE_S = 0.05
 # Pieces are sized so that this many cross within the timeout, at the rate of the last call.
 _PIECES_IN_A_TIMEOUT = 16
@@ -75,10 +76,18 @@ class Connection:
         try:
             return self._call_patiently(name, message)
         except NoAnswer:
-            # A connection can die without a sign, as when a router forgets it.
-            self._channel.close()
-            self._dial()
+            self.redial()
             raise
+
+    def stream(self, name: str, pieces: Iterator[bytes]) -> Any:
+        """A gRPC stream that sends these pieces, and yields the server's."""
+        method = self._channel.stream_stream(f"/{transport.SERVICE}/{name}")
+        return method(pieces, metadata=self._header)
+
+    def redial(self) -> None:
+        """Begin a new connection. One can die without a sign, as when a router forgets it."""
+        self._channel.close()
+        self._dial()
 
     def close(self) -> None:
         """Hang up. An emulated link ends with the connection that made it."""
@@ -90,7 +99,7 @@ class Connection:
         via = self.paced.address if self.paced else None
         self._channel = transport.dial(self.address, self._credentials, via)
         self._methods: dict[str, transport.Method] = {}
-        self._piece_bytes = transport.SMALLEST_PIECE_BYTES
+        self.piece_bytes = transport.SMALLEST_PIECE_BYTES
 
     def _call_patiently(self, name: str, message: Message) -> memoryview:
         give_up_s = None
@@ -98,30 +107,41 @@ class Connection:
             try:
                 return self._call_once(name, message)
             except transport.Stalled:
-                raise NoAnswer(
-                    f"The server at {self.address} did not answer within "
-                    f"{format_seconds(self.timeout_s)}. If it is just slow, raise the timeout."
-                ) from None
+                raise self.stalled() from None
             except grpc.RpcError as error:
                 if give_up_s is None:
-                    give_up_s = time.monotonic() + min(self.timeout_s, _RECONNECT_S)
+                    give_up_s = time.monotonic() + min(self.timeout_s, RECONNECT_S)
                 broken = self._has_worked and error.code() == grpc.StatusCode.UNAVAILABLE
                 if not broken or time.monotonic() >= give_up_s:
-                    raise self._explain(error) from None
+                    raise self.explain(error) from None
                 time.sleep(_RETRY_PAUSE_S)
 
     def _call_once(self, name: str, message: Message) -> memoryview:
         if name not in self._methods:
             self._methods[name] = transport.Method(self._channel, name, self._header)
         start_s = time.perf_counter()
-        reply = self._methods[name](message, self.timeout_s, self._piece_bytes)
+        reply = self._methods[name](message, self.timeout_s, self.piece_bytes)
         bytes_per_s = (transport.size_bytes(message) + len(reply)) / (time.perf_counter() - start_s)
-        fitting = min(bytes_per_s * self.timeout_s / _PIECES_IN_A_TIMEOUT, transport.PIECE_BYTES)
-        self._piece_bytes = max(int(fitting), transport.SMALLEST_PIECE_BYTES)
+        wanted = bytes_per_s * self.timeout_s / _PIECES_IN_A_TIMEOUT
+        self.piece_bytes = transport.fitting_piece_bytes(wanted)
         self._has_worked = True
         return reply
 
-    def _explain(self, error: Any) -> PartitionerError:
+    def stalled(self) -> NoAnswer:
+        """The error for a call of which nothing has moved for the timeout."""
+        return NoAnswer(
+            f"The server at {self.address} did not answer within "
+            f"{format_seconds(self.timeout_s)}. If it is just slow, raise the timeout."
+        )
+
+    def refusal(self, reason: str, *, forgotten: bool = False) -> PartitionerError:
+        """The error for a call that the server has refused."""
+        if forgotten:
+            return Forgotten(f"The server at {self.address} no longer knows this client. {reason}")
+        return PartitionerError(f"The server at {self.address} refused. {reason}")
+
+    def explain(self, error: Any) -> PartitionerError:
+        """The error for one of gRPC's."""
         server = f"The server at {self.address}"
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             cause = str(error.details()).rpartition("last error: ")[2]
@@ -129,9 +149,9 @@ class Connection:
                 f"{server} cannot be reached ({cause}). Is it running, with the same TLS settings?"
             )
         if error.code() == grpc.StatusCode.NOT_FOUND:
-            return Forgotten(f"{server} no longer knows this client. {error.details()}")
+            return self.refusal(error.details(), forgotten=True)
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return PartitionerError(f"{server} is not this version of Partitioner.")
         if error.code() in _REFUSALS:
-            return PartitionerError(f"{server} refused. {error.details()}")
+            return self.refusal(error.details())
         return NoAnswer(f"{server} broke off the call. {error.details()}")

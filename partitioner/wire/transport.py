@@ -26,6 +26,7 @@ from partitioner.wire.framing import ALIGNMENT, Message
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 SERVICE = "partitioner.v2.Split"
+PIPE = "Pipe"
 LARGEST_MESSAGE_BYTES = 2**31 - 1
 PIECE_BYTES = 2**19
 SMALLEST_PIECE_BYTES = 2**14
@@ -52,13 +53,13 @@ def size_bytes(message: Message) -> int:
 
 def gather(message: Message) -> memoryview:
     """A message as it is received."""
-    buffer = _Buffer(size_bytes(message))
+    buffer = Buffer(size_bytes(message))
     for part in message:
         buffer.add(part)
     return buffer.filled()
 
 
-class _Buffer:
+class Buffer:
     """Aligned memory, which is filled as the parts of a message arrive."""
 
     def __init__(self, length: int) -> None:
@@ -67,7 +68,13 @@ class _Buffer:
         self._memory = room.data[start : start + length]
         self._end = 0
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the whole message has arrived."""
+        return self._end == len(self._memory)
+
     def add(self, part: bytes | memoryview) -> None:
+        """Append the next part."""
         end = self._end + len(part)
         if end > len(self._memory):
             raise PartitionerError("The message is longer than it announced.")
@@ -75,14 +82,30 @@ class _Buffer:
         self._end = end
 
     def filled(self) -> memoryview:
+        """What has arrived."""
         return self._memory[: self._end]
 
 
-def _pieces(start: bytes, message: Message, piece_bytes: int) -> Iterator[bytes]:
+def pieces(start: bytes, message: Message, piece_bytes: int) -> Iterator[bytes]:
+    """`start`, and copies of the message's bytes. A piece costs time, so small parts share one."""
     yield start
-    for part in message:
-        for first in range(0, len(part), piece_bytes):
-            yield bytes(memoryview(part)[first : first + piece_bytes])
+    parts: list[memoryview] = []
+    room = piece_bytes
+    for part in (memoryview(own) for own in message):
+        while len(part) >= room:
+            yield b"".join([*parts, part[:room]])
+            part = part[room:]
+            parts = []
+            room = piece_bytes
+        parts.append(part)
+        room -= len(part)
+    if room < piece_bytes:
+        yield b"".join(parts)
+
+
+def fitting_piece_bytes(wanted: float) -> int:
+    """The allowed size of piece that is nearest to the one `wanted`."""
+    return int(min(max(wanted, SMALLEST_PIECE_BYTES), PIECE_BYTES))
 
 
 def _read_start(start: bytes, limit_bytes: int, context: Any) -> tuple[int, int]:
@@ -93,7 +116,7 @@ def _read_start(start: bytes, limit_bytes: int, context: Any) -> tuple[int, int]
     if max(length, len(start) - _REQUEST.size) > limit_bytes:
         reason = f"The message is larger than max ({limit_bytes} bytes)."
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
-    return length, min(max(piece_bytes, SMALLEST_PIECE_BYTES), PIECE_BYTES)
+    return length, fitting_piece_bytes(piece_bytes)
 
 
 def _whole_handler(handler: Handler, limit_bytes: int) -> Any:
@@ -109,17 +132,17 @@ def _whole_handler(handler: Handler, limit_bytes: int) -> Any:
 
 
 def _stream_handler(handler: Handler, limit_bytes: int) -> Any:
-    def handle(pieces: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        length, piece_bytes = _read_start(next(pieces, b""), limit_bytes, context)
-        request = _Buffer(length)
+    def handle(arriving: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        length, piece_bytes = _read_start(next(arriving, b""), limit_bytes, context)
+        request = Buffer(length)
         receipt_s = time.monotonic()
-        for piece in pieces:
+        for piece in arriving:
             request.add(piece)
             if time.monotonic() - receipt_s > _RECEIPT_INTERVAL_S:
                 receipt_s = time.monotonic()
                 yield b""
         reply = handler(request.filled(), context)
-        yield from _pieces(_REPLY.pack(size_bytes(reply)), reply, piece_bytes)
+        yield from pieces(_REPLY.pack(size_bytes(reply)), reply, piece_bytes)
 
     return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -147,9 +170,13 @@ def listen(
     credentials: Any = None,
     gate: Any = None,
     health: Any = None,
+    pipe: Any = None,
 ) -> tuple[Any, int]:
-    """A started server, and its port. A `Gate` sees each call first, and a `Health` answers too."""
-    methods = {}
+    """A started server, and its port. A `Gate` sees each call first, and a `Health` answers too.
+
+    `pipe` is the handler of the stream that carries overlapping calls.
+    """
+    methods = {PIPE: pipe} if pipe else {}
     for name, handler in handlers.items():
         methods[name] = _whole_handler(handler, max_message_bytes)
         methods[f"{name}Stream"] = _stream_handler(handler, max_message_bytes)
@@ -221,7 +248,7 @@ class Method:
         if max(length, self._reply_bytes) <= piece_bytes:
             reply = self._call_whole(b"".join([start, *message]), stall_s)
         if reply is None:
-            reply = self._call_in_pieces(_pieces(start, message, piece_bytes), stall_s)
+            reply = self._call_in_pieces(pieces(start, message, piece_bytes), stall_s)
         self._reply_bytes = len(reply)
         return reply
 
@@ -240,9 +267,9 @@ class Method:
     def _call_in_pieces(self, request: Iterator[bytes], stall_s: float) -> memoryview:
         call = self._stream(request, metadata=self._metadata)
         with closing(_Watchdog(call, stall_s)) as watchdog:
-            pieces = filter(None, watchdog.pieces())
-            reply = _Buffer(*_REPLY.unpack(next(pieces)))
-            for piece in pieces:
+            arriving = filter(None, watchdog.pieces())
+            reply = Buffer(*_REPLY.unpack(next(arriving)))
+            for piece in arriving:
                 reply.add(piece)
         return reply.filled()
 

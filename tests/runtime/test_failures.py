@@ -68,7 +68,7 @@ def test_a_transfer_may_take_longer_than_the_timeout_in_either_direction():
     ):
         # The batch and the tail are each 1.4 s of this link.
         remote._client._line.timeout_s = 1.0
-        remote._client._line._piece_bytes = transport.SMALLEST_PIECE_BYTES
+        remote._client._line.piece_bytes = transport.SMALLEST_PIECE_BYTES
         remote.step(x)
         whole(x).square().mean().backward()
         torch.optim.SGD(whole.parameters(), lr=0.001).step()

@@ -242,7 +242,7 @@ def test_bad_messages_are_refused_and_others_are_still_served():
 
         def run(tensors, **fields):
             division = client._first["inference"]
-            return lambda: encode(replace(client._request(division), **fields), tensors)
+            return lambda: encode(replace(client._exchanges.request(division), **fields), tensors)
 
         refusals = [
             (run({"1": torch.zeros(4, 9)}), "0 arrived as 4x9 float32, not 4x8"),

@@ -143,7 +143,7 @@ def test_each_connection_leaving_and_refusal_has_a_line_and_none_quotes_a_client
                 line.call("Fetch", encode(Fetch("x\nClient 9 connected"), {}))
             # The first goes whole, since the link has been quick, and the second in pieces.
             for size_bytes in (200_000, 2_000_000):
-                line._piece_bytes = 2**19
+                line.piece_bytes = 2**19
                 with pytest.raises(pt.PartitionerError, match="larger than max"):
                     line.call("Run", [bytes(size_bytes)])
         shown = page(server.metrics_address) + "".join(lines())

@@ -13,7 +13,7 @@ from torch import nn
 import partitioner as pt
 from partitioner.execution.messages import decode
 from partitioner.profiling import profiler
-from partitioner.runtime.client import calls
+from partitioner.runtime.client import errands
 from partitioner.runtime.server import session
 from partitioner.verification import api, bench, local_server
 from partitioner.wire import PacedLink
@@ -106,7 +106,7 @@ def testbed(monkeypatch, tmp_path):
             yield server.address
 
     monkeypatch.setitem(sys.modules, "narrowing", SimpleNamespace(build=build, __spec__=None))
-    for module in (profiler, calls, session):
+    for module in (profiler, errands, session):
         monkeypatch.setattr(module, "clock_for", lambda _: bed.clock())
     monkeypatch.setattr(profiler, "measure_wire", lambda *_: None)
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: bed.now_s))

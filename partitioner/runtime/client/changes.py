@@ -74,7 +74,7 @@ class ModelWatch:
     def settle(self) -> None:
         """Take the tail's tensors, as they now are, for the server's."""
         with internals.subclasses_ignored():
-            self._versions = [(tensor, _stamp(tensor)) for tensor in self._tail]
+            self._versions = [(tensor, stamp(tensor)) for tensor in self._tail]
 
     def watch_state(self, tensors: list[torch.Tensor]) -> None:
         """Have writes count in these tensors of the tail's state too."""
@@ -131,7 +131,7 @@ class ModelWatch:
         if change := self._structure.changed_member() or self._structure.changed_class():
             refuse_change(change)
         for tensor, known in self._versions:
-            if _stamp(tensor) != known:
+            if stamp(tensor) != known:
                 refuse_change(f"{self._tail[tensor]} was written to")
         for tensor, (name, known) in self._stale.items() if self._stale else ():
             if internals.version(tensor) != known:
@@ -147,7 +147,7 @@ class ModelWatch:
                 refuse_change(f"{self._tail[tensor]} has other hooks")
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
     """What changes when a tensor is written to, or is given other data."""
     return internals.version(tensor), tensor.data_ptr() if tensor.layout == torch.strided else 0
 

@@ -1,79 +1,91 @@
-"""The device's side of a session: its own stages, and the calls between them."""
+"""The device's side of a session: its calls, and keeping the server in step between them."""
 
 import functools
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import Any
-
-import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
-from partitioner.execution import Call, CutChoice, Route, Router, Tensors, present_autocast
+from partitioner.execution import CutChoice, present_autocast
 from partitioner.hardware import settle_allocator
 from partitioner.introspection.modes import overrides_train
-from partitioner.introspection.templates import OtherPath
-from partitioner.runtime.client.calls import CallRecord, Exchange, Resumable
+from partitioner.runtime.client.calls import Resumable
+from partitioner.runtime.client.deliveries import Delivery, Direct, Piped
+from partitioner.runtime.client.errands import CallRecord, Errand, Traffic
+from partitioner.runtime.client.exchanges import Batch, Exchanges, Task
+from partitioner.runtime.client.follower import Follower
 from partitioner.runtime.client.head_optimizer import HeadOptimizer
 from partitioner.runtime.client.interrupts import HeldInterrupts
+from partitioner.runtime.client.menu import Menu
+from partitioner.runtime.client.micro_batches import MicroBatching
 from partitioner.runtime.client.plans import check_plan
+from partitioner.runtime.client.snapshot import Snapshot
+from partitioner.runtime.client.splits import Split, splits_of
+from partitioner.runtime.client.streams import Source, Stream, arguments_of, frames_in, in_frame
 from partitioner.runtime.client.tail import RemoteTail
-from partitioner.runtime.coding import Coder, with_discarded
-from partitioner.runtime.division import Division, Named, backward, divide, gradients
-from partitioner.runtime.logs import move_in
+from partitioner.runtime.coding import Coder
+from partitioner.runtime.division import Division
 from partitioner.runtime.optimizer_watch import FetchOnUse
-from partitioner.runtime.protocol import Ran, Run
+from partitioner.runtime.protocol import Part
 from partitioner.runtime.traced import TracedWorkload
-from partitioner.runtime.values import Reader
 from partitioner.wire import Connection, Forgotten, Message, NoAnswer
 
 log = logging.getLogger("partitioner")
-Batch = tuple[Any, Any, Any]
 
 
 class Client:
     """After a call, `last_call` says what it sent and took.
 
-    Unless `keep`, the run is only for timing: no tail is saved, and clients may share a model.
+    With a `Menu` it follows its link, and `coder` gives the codecs of each plan. `micro_batches`
+    defaults to the plan's. Unless `keep`, the run is only for timing: no tail is saved, and clients
+    may share a model.
     """
 
     def __init__(
         self,
         traced: TracedWorkload,
         line: Connection,
-        at: CutChoice,
+        at: CutChoice | Menu,
         mode: Mode,
-        coder: Coder,
+        coder: Coder | Callable[[Plan], Coder],
         *,
         keep: bool = True,
+        micro_batches: int | None = None,
     ) -> None:
         self.model = traced.work.model
         self.last_call: CallRecord | None = None
-        self._coder = coder
         self._traced = traced
         self._line = line
         self._keep = keep
         settle_allocator()
-        self._sequence = 0
         # For each mode, the call that was broken off, until a retry claims its result.
         self._calls: dict[Mode, Resumable] = {}
-        self._first = divide(traced, at, mode)
-        if keep and isinstance(at, Plan):
-            check_plan(at, self._first[mode], coder, traced.weights)
+        self._steps_begun = 0
+        self._splits = splits_of(traced, at, mode, coder)
+        self._first = self._splits[0].first
+        for split in self._splits:
+            if keep and isinstance(split.at, Plan):
+                check_plan(split.at, split.first[mode], split.coder, traced.weights)
+        self._batching = MicroBatching(traced, self._splits[0], mode, micro_batches)
         training = self._first.get("training")
         self._optimizer = HeadOptimizer(traced, training) if training else None
         updates = self._optimizer.updates if self._optimizer else {}
-        self._tail = RemoteTail(traced, line, self._first, coder, updates, keep=keep)
+        self._tail = RemoteTail(traced, line, self._splits, updates, keep=keep)
         self.server_machine = self._tail.opened.machine
-        self._routers = {
-            own: Router([division], traced.roots, functools.partial(self._tail.trace, own, at))
-            for own, division in self._first.items()
-        }
-        # The division that the request on its way belongs to.
-        self._asking = self._first[mode]
+        self._exchanges = Exchanges(traced, self._tail, self._splits, self._fetch)
+        self._traffic = Traffic(self._tail, traced.device)
         self._has_own_train = any(map(overrides_train, self.model.modules()))
         self.set_mode(mode)
+        self._follower = None
+        if isinstance(at, Menu):
+            try:
+                self._follower = Follower(at, self._tail)
+            except BaseException:
+                self.close()
+                raise
 
     def set_mode(self, mode: Mode) -> None:
         """Put the model's modules in the modes that they were traced in, if they were.
@@ -89,22 +101,54 @@ class Client:
         """The model's output in eval mode."""
         self._traced.in_mode("inference")
         batch = (args, kwargs, None)
-        call = self._broken_off("inference", batch)
-        if call is None:
-            self._begin("inference")
-            call = self._new_call("inference", batch, self._infer)
+        call = self._broken_off("inference", batch) or self._new_inference(batch, overlaps=False)
         return self._claim(call, batch)
+
+    def map(self, frames: Iterable[Any], *, drop_stale: bool = False) -> Iterator[Any]:
+        """The model's output for each frame, in order. `RemoteModel.map` says more."""
+        states = self._traced.in_mode("inference").program.graph.states
+        if drop_stale and any(state.kind == "argument" for state in states):
+            raise PartitionerError(
+                "The model writes to its arguments, and drop_stale would give it copies of them."
+            )
+        if states and not drop_stale:
+            return self._one_by_one(frames_in(frames))
+        return self._overlapped(frames_in(frames), drop_stale=drop_stale)
+
+    def _one_by_one(self, frames: Iterator[Any]) -> Iterator[Any]:
+        """A frame may depend on the state that the last one left, which the user may change."""
+        for number, frame in enumerate(frames):
+            try:
+                output = self.infer(*arguments_of(frame, self._traced.work))
+            except Exception as error:
+                raise in_frame(number, error) from error
+            assert self.last_call
+            self.last_call.frame = number
+            yield output
+
+    def _overlapped(self, frames: Iterator[Any], *, drop_stale: bool) -> Iterator[Any]:
+        def begin(frame: Any) -> Resumable:
+            for broken_off in self._calls.values():
+                broken_off.finish()
+            batch = (*arguments_of(frame, self._traced.work), None)
+            call = self._new_inference(batch, overlaps=True)
+            call.start()
+            return call
+
+        pipe = self._tail.pipe
+        snapshot = Snapshot(self._first["inference"].program.recording, lambda: self._steps_begun)
+        source = Source(frames, pipe.wake, drop_stale=drop_stale)
+        with closing(Stream(source, begin, pipe, snapshot)) as stream:
+            for call in stream:
+                self.last_call = call.record
+                yield call.result
 
     def step(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> float:
         """Train on one batch, or complete the step on it that was broken off. Returns the loss."""
         if self._optimizer is None:
             raise PartitionerError("This client connected for inference. Pass mode='training'.")
         batch = (args, kwargs, labels)
-        call = self._broken_off("training", batch)
-        if call is None:
-            self._begin("training")
-            self._optimizer.follow(self._tail, lr)
-            call = self._new_call("training", batch, functools.partial(self._train, lr))
+        call = self._broken_off("training", batch) or self._new_step(self._optimizer, batch, lr)
         return float(self._claim(call, batch))
 
     def fetch(self) -> None:
@@ -168,24 +212,85 @@ class Client:
             )
         return None
 
-    def _begin(self, mode: Mode) -> None:
-        """Bring both sides to what the user has made of the model."""
+    def _begin(self, mode: Mode) -> Split:
+        """Bring both sides to what the user has made of the model, and choose the call's cut."""
+        tail = self._tail
+        tail.check_is_open()
         if present_autocast() and self._first[mode].remote.nodes:
             raise PartitionerError(
                 "An autocast around a call would not reach the server. Put it inside the model's "
                 "forward, on both sides."
             )
-        self._tail.check_changes(training=mode == "training")
+        tail.check_changes(training=mode == "training")
         self.set_mode(mode)
-        self._tail.send_changes(mode)
+        if changes := tail.changes(mode):
+            # The frames that are under way began with the old settings, and keep them.
+            self._drain()
+            tail.defer_changes() if self._follower else tail.send_changes(changes)
+        if not self._follower:
+            return self._splits[0]
+        split = self._splits[self._follower.choose()]
+        if tail.owes_settings and (split := self._reachable(split)).uses_the_server(mode):
+            tail.send_owed_settings()
+        return split
 
-    def _new_call(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Resumable:
-        send = functools.partial(self._tail.send, "Run")
-        exchange = self._on_its_route(mode, batch, run)
-        call = Resumable(mode, exchange, self._pack, send, self._coder.known, self._traced.device)
-        if self._first[mode].head.overwritten:
+    def _reachable(self, split: Split) -> Split:
+        """`split`, or all on the device if the server does not answer."""
+        assert self._follower
+        return self._splits[self._follower.or_on_device(split.first["inference"].cut)]
+
+    def _new_inference(self, batch: Batch, *, overlaps: bool) -> Resumable:
+        split = self._begin("inference")
+        record = CallRecord(cut=split.label)
+        if self._follower:
+            record.link = self._follower.link
+            record.fell_back = split is not self._splits[self._follower.planned]
+        parts = self._batching.divide("inference", batch)
+        reachable = self._reachable if self._follower else None
+        overlaps = overlaps or len(parts) > 1
+        tasks = [
+            Task("inference", own, split, overlaps, before_tracing=reachable) for own, _ in parts
+        ]
+        return self._new_call(tasks, batch, self._batching.join, record)
+
+    def _new_step(self, optimizer: HeadOptimizer, batch: Batch, lr: float | None) -> Resumable:
+        def conclude(losses: list[float]) -> float:
+            optimizer.end_step()
+            return sum(losses)
+
+        split = self._begin("training")
+        parts = self._batching.divide("training", batch)
+        optimizer.follow(self._tail, lr)
+        updates = optimizer.begin_step(lr)
+        self._steps_begun += 1
+        tasks = []
+        for number, (own, weight) in enumerate(parts):
+            part = Part(self._steps_begun, number, len(parts), weight)
+            tasks.append(Task("training", own, split, len(parts) > 1, part, lr, updates))
+        return self._new_call(tasks, batch, conclude, CallRecord(cut=split.label))
+
+    def _new_call(
+        self,
+        tasks: list[Task],
+        batch: Batch,
+        conclude: Callable[[list[Any]], Any],
+        record: CallRecord,
+    ) -> Resumable:
+        mode = tasks[0].mode
+        first = tasks[0].split.first[mode]
+        dispatch = functools.partial(self._dispatch, overlaps=tasks[0].overlaps)
+        exchanges = map(self._exchanges.of, tasks)
+        errands = [Errand(mode, own, self._traffic, dispatch, record) for own in exchanges]
+        calls = 2 if mode == "training" and not first.loss_is_remote else 1
+        call = Resumable(mode, errands, calls, conclude, record)
+        if first.head.overwritten:
             call.remember(batch)
         return call
+
+    def _dispatch(self, message: Message, division: Division, *, overlaps: bool) -> Delivery:
+        if self._follower:
+            return self._follower.dispatch(message, division)
+        return Piped(self._tail, message) if overlaps else Direct(self._tail, message)
 
     def _claim(self, call: Resumable, batch: Batch) -> Any:
         """Run the call to its end, and give its result. If that fails, keep it for a retry."""
@@ -200,106 +305,12 @@ class Client:
         return call.result
 
     def _finish_calls(self) -> None:
+        """Complete those that were broken off, and the frames that a stream has under way."""
         for call in self._calls.values():
             call.finish()
+        self._drain()
 
-    def _pack(self, request: Run, tensors: Named) -> Message:
-        return self._tail.pack(request, tensors, self._asking)
-
-    def _is_usable(self, route: Route) -> bool:
-        return isinstance(route, Division) and self._tail.knows(route)
-
-    def _on_its_route(self, mode: Mode, batch: Batch, run: Callable[..., Exchange]) -> Exchange:
-        """Try `run` on each route that the call may take, until it gets to its end."""
-        router = self._routers[mode]
-        for call in router.calls(*batch, self._is_usable):
-            division = call.route
-            sequence = self._sequence
-            assert isinstance(division, Division)
-            if self._tail.has_unfetched_steps and not division.remote.nodes:
-                self._fetch()
-            try:
-                result = yield from run(division, call)
-            except OtherPath as failure:
-                call.give_up(failure)
-                if self._sequence > sequence:
-                    yield from self._ask(division, self._request(division, undo=True), {})
-                continue
-            router.passed(call)
-            return result
-
-    def _request(self, division: Division, **fields: Any) -> Run:
-        self._sequence += 1
-        mode = division.traced.mode
-        return Run(self._tail.key, mode, division.number, sequence=self._sequence, **fields)
-
-    def _ask(
-        self, division: Division, request: Run, tensors: Named
-    ) -> Generator[tuple[Run, Named], tuple[Ran, Named], tuple[Ran, Named]]:
-        self._asking = division
-        header, returned = yield request, tensors
-        if header.stepped or division.writes_weights:
-            self._tail.note_change(stepped=header.stepped)
-        self._tail.take_state(header.state)
-        if header.logs:
-            move_in(
-                division.logs,
-                header.logs,
-                Reader(torch.tensor, self._traced.vocabulary, self._traced.device),
-            )
-        if header.other_path:
-            raise OtherPath(*header.other_path)
-        return header, returned
-
-    def _forward(self, division: Division, call: Call, made: Tensors, **fields: Any) -> Exchange:
-        """Have the server run its stage forward. Returns what came back."""
-        if not division.remote.nodes:
-            return {}
-        shapes = [tuple(call.shapes[slot]) for slot in division.remote.shapes]
-        request = self._request(
-            division, shapes=shapes, tentative=call.tentative, logs=list(division.logs), **fields
-        )
-        sent = division.going_up(made)
-        header, returned = yield from self._ask(division, request, sent)
-        call.shapes.update(zip(division.shapes_down, header.shapes, strict=True))
-        return returned
-
-    def _infer(self, division: Division, call: Call) -> Exchange:
-        tensors = call.run(division.head, self.model, division.placed(call))
-        returned = yield from self._forward(division, call, tensors)
-        tensors |= division.leaves(returned, division.down)
-        if division.last.nodes:
-            tensors = call.run(division.last, self.model, tensors)
-        return division.finish(call, self.model, tensors)
-
-    def _train(self, lr: float | None, division: Division, call: Call) -> Exchange:
-        assert self._optimizer and division.loss_slot is not None
-        updates = self._optimizer.begin_step(lr)
-        made = call.run(division.head, self.model, division.placed(call))
-        sent = division.going_up(made)
-        sparse = self._coder.sparse_gradients(division, sent)
-        returned = yield from self._forward(
-            division, call, made, lr=lr, updates=updates, sparse=sparse
-        )
-        arrived = division.leaves(returned, division.down)
-        kept = []
-        if division.loss_is_remote:
-            known = made | arrived
-        else:
-            # The head runs backward only once, when the server's gradients are here too.
-            leaves = {s: t.detach().requires_grad_(t.requires_grad) for s, t in made.items()}
-            known = call.run(division.last, self.model, leaves | arrived)
-            known[division.loss_slot].backward()
-            kept = [(made[slot], leaf.grad) for slot, leaf in leaves.items()]
-            if division.remote.nodes:
-                request = self._request(division, backward=True, sparse=sparse)
-                _, returned = yield from self._ask(
-                    division, request, gradients(arrived, division.down)
-                )
-        returned = with_discarded(returned, sent, sparse)
-        backward([*kept, *((tensor, returned.get(name)) for name, tensor in sent.items())])
-        self._optimizer.end_step()
-        with torch.no_grad():
-            # What the step leaves behind belongs to a graph that is spent.
-            spent = {slot: known[slot].detach() for slot in division.result_slots}
-            return division.finish(call, self.model, known | spent).item()
+    def _drain(self) -> None:
+        if self._traffic.under_way:
+            with HeldInterrupts() as interrupts:
+                self._traffic.drain(interrupts)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
 from partitioner.core.graph import LABELS
-from partitioner.core.link import Link
+from partitioner.core.link import Link, Radio
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode, parse_mode
 from partitioner.execution import CutChoice
@@ -20,9 +20,12 @@ from partitioner.introspection import internals
 from partitioner.introspection.modules import unwrap
 from partitioner.introspection.sandbox import collector_paused
 from partitioner.introspection.templates import tensors_in
-from partitioner.runtime.client.calls import CallRecord
+from partitioner.planning import Planner
 from partitioner.runtime.client.client import Client
+from partitioner.runtime.client.errands import CallRecord
+from partitioner.runtime.client.menu import Menu
 from partitioner.runtime.client.plans import coder_for, head_device
+from partitioner.runtime.coding import Coder
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing import Signature
 from partitioner.wire import Codec, Connection
@@ -66,11 +69,24 @@ class RemoteModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output in eval mode, with no gradient."""
+        self._check_is_in_eval_mode()
+        return self._client.infer(args, kwargs)
+
+    def map(self, frames: Iterable[Any], *, drop_stale: bool = False) -> Iterator[Any]:
+        """The model's output for each frame, in order, with the device, link and server all busy.
+
+        A frame is the model's argument, a tuple of its arguments, or a dict of them. `frames` may
+        be endless, and is read a little ahead on another thread. With `drop_stale` it is read as
+        fast as it gives frames, and only the newest is run. `last_call.frame` says which that was.
+        """
+        self._check_is_in_eval_mode()
+        return self._client.map(frames, drop_stale=drop_stale)
+
+    def _check_is_in_eval_mode(self) -> None:
         if self.training:
             raise PartitionerError(
                 "Train with step(..., labels=...), or call eval() for the model's output."
             )
-        return self._client.infer(args, kwargs)
 
     @property
     def last_call(self) -> CallRecord | None:
@@ -135,6 +151,23 @@ def _fetch_optimizer(reference: "weakref.ref[Client]") -> None:
         client.fetch_optimizer()
 
 
+def _coders_of_a_planner(
+    mode: str | None,
+    micro_batches: int | None,
+    precision: str | None,
+    codec: str | Codec | None,
+    gradient_codec: str | Codec | None,
+) -> Callable[[Plan], Coder]:
+    """Each plan has the codecs that it was priced with. `codec` only supplies the user's own."""
+    overrides = (precision, gradient_codec, isinstance(codec, str), micro_batches not in (None, 1))
+    if mode != "inference" or any(overrides):
+        raise PartitionerError(
+            "A client that follows its link runs inference as the Planner prices it. Leave out "
+            "mode, micro_batches, precision and the names of codecs."
+        )
+    return functools.partial(coder_for, own=[codec] if isinstance(codec, Codec) else [])
+
+
 @collector_paused()
 def connect(
     address: str,
@@ -142,8 +175,9 @@ def connect(
     args: Any = (),
     kwargs: Any = None,
     *,
-    at: CutChoice,
+    at: CutChoice | Planner,
     mode: str | None = None,
+    micro_batches: int | None = None,
     precision: str | None = None,
     codec: str | Codec | None = None,
     gradient_codec: str | Codec | None = None,
@@ -155,31 +189,39 @@ def connect(
     tls_ca: PathLike | None = None,
     timeout: str | float = 60.0,
     emulate: Link | str | None = None,
+    radio: Radio | None = None,
 ) -> RemoteModel:
     """Join the server at `address`, which must have the same model, example and weights.
 
-    `at` is a plan, a node's name, or two names for the U shape. The mode and the codecs default
-    to the plan's; with no plan, to the model's own mode and none. The model moves to `device`,
-    which defaults to the kind that the plan was profiled on. With `emulate`, each message also
-    waits as long as that link would take.
+    `at` is a plan, a node's name, two names for the U shape, or a `Planner`, with which the client
+    follows its link. The mode, codecs and `micro_batches` default to the plan's; with no plan, to
+    the model's own mode and none. The model moves to `device`, which defaults to the kind that the
+    plan was profiled on. With `emulate`, all bytes pass through that link. A `Planner` that counts
+    energy needs the link's `radio`.
     """
     work = as_workload(model, args, kwargs, loss=loss, labels=labels, optimizer=optimizer)
-    if isinstance(at, Plan):
-        mode = mode or at.mode
-    coder = coder_for(at if isinstance(at, Plan) else None, precision, codec, gradient_codec)
+    cuts = Menu(at, radio) if isinstance(at, Planner) else at
+    plan = cuts.plans[0] if isinstance(cuts, Menu) else cuts if isinstance(cuts, Plan) else None
+    if plan:
+        mode = mode or plan.mode
+    if isinstance(cuts, Menu):
+        coder: Any = _coders_of_a_planner(mode, micro_batches, precision, codec, gradient_codec)
+    else:
+        coder = coder_for(plan, precision, codec, gradient_codec)
     chosen = parse_mode(mode or ("training" if work.model.training else "inference"))
     tensors = (*work.model.parameters(), *tensors_in((work.args, work.kwargs)))
     present = tensors[0].device if tensors else torch.device("cpu")
     here = present
     if device is not None:
         here = choose_device(device)
-    elif isinstance(at, Plan):
-        here = head_device(at, present)
+    elif plan:
+        here = head_device(plan, present)
     if here != present:
         move_modules(work, here)
     line = Connection(address, token=token, tls_ca=tls_ca, timeout=timeout, emulate=emulate)
     try:
-        client = Client(TracedWorkload(work, here), line, at, chosen, coder)
+        traced = TracedWorkload(work, here)
+        client = Client(traced, line, cuts, chosen, coder, micro_batches=micro_batches)
         return RemoteModel(client, work, chosen)
     except BaseException:
         line.close()

@@ -13,7 +13,6 @@ from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes
 from partitioner.execution import (
     MOST_LATER_ROUTES,
-    CutChoice,
     Homes,
     decode,
     encode,
@@ -22,43 +21,38 @@ from partitioner.execution import (
 )
 from partitioner.introspection import internals
 from partitioner.introspection.looks import Change, Watch
-from partitioner.introspection.modules import Names, unwrap
-from partitioner.introspection.templates import OtherPath
 from partitioner.runtime import agreement
 from partitioner.runtime.call_descriptions import describe_call
+from partitioner.runtime.client.handshake import Handshake
 from partitioner.runtime.client.mirror import Mirror
-from partitioner.runtime.coding import Coder
-from partitioner.runtime.comparison import check_samples, sample_stage, trial
+from partitioner.runtime.client.splits import Split
 from partitioner.runtime.division import Division, Named, all_on_the_device
 from partitioner.runtime.heartbeat import Heartbeat
+from partitioner.runtime.logs import move_in
 from partitioner.runtime.protocol import (
     Close,
     Closed,
-    Entry,
     Fetch,
     Fetched,
-    Open,
-    Opened,
     Put,
-    Sample,
-    Sampled,
+    Ran,
     Updates,
 )
 from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.runtime.values import Reader
 from partitioner.tracing import Detour, device_for
-from partitioner.wire import Connection, Forgotten, Message, gather, size_bytes
+from partitioner.wire import Connection, Forgotten, Message, Pipe, size_bytes
 
 
 class RemoteTail:
-    """`first` are the example's divisions. Unless `keep`, nothing is mirrored or saved."""
+    """Unless `keep`, nothing is mirrored or saved. `openings` counts the places it has had."""
 
     def __init__(
         self,
         traced: TracedWorkload,
         line: Connection,
-        first: dict[Mode, Division],
-        coder: Coder,
+        splits: list[Split],
         updates: Updates,
         *,
         keep: bool,
@@ -69,15 +63,19 @@ class RemoteTail:
         self._fetched_steps = 0
         self._traced = traced
         self._line = line
-        self._first = first
-        self._coder = coder
+        self.pipe = Pipe(line)
+        self.openings = 1
+        self.owes_settings = False
+        self._splits = splits
+        self._first = splits[0].first
+        self._divisions = [first for split in splits for first in split.first.values()]
         self._updates = updates
         self._keep = keep
         # Each path that was traced later, with the request that has a server trace it too.
-        self._later: dict[tuple[Mode, int], tuple[Division, Message]] = {}
+        self._later: dict[tuple[Mode, int, int], tuple[Division, Message]] = {}
         self._mirror = None
         if keep:
-            for division in first.values():
+            for division in self._divisions:
                 check_state_is_the_clients(division)
             self._mirror = Mirror(traced.roots, traced.vocabulary, traced.device, self._fetch_state)
             self._follow()
@@ -95,61 +93,93 @@ class RemoteTail:
         try:
             return self._send(name, message)
         except Forgotten as reason:
-            self._reopen(reason)
+            self.reopen(reason)
         return self._send(name, message)
 
     def pack(self, header: object, tensors: Named, division: Division | None = None) -> Message:
         """A message that the server will take. Only a `division`'s tensors are encoded."""
         if division:
-            message = self._coder.request(division, header, tensors)
+            message = self._splits[division.cut].coder.request(division, header, tensors)
         else:
             message = encode(header, tensors)
-        if size_bytes(message) > (limit := self.opened.max_message_bytes):
+        if size_bytes(message) > (limit := self.room_bytes):
             raise PartitionerError(
                 f"This step would send {format_bytes(size_bytes(message))}, over the server's "
                 f"limit of {format_bytes(limit)}. Use a smaller batch, or raise --max-message."
             )
         return message
 
+    @property
+    def room_bytes(self) -> int:
+        """The largest message that the server takes."""
+        return self.opened.max_message_bytes
+
+    def unpack(self, reply: memoryview, division: Division) -> tuple[Ran, Named]:
+        """The reply to a `Run`. The model is given what the tail has changed."""
+        traced = self._traced
+        known = self._splits[division.cut].coder.known
+        header, tensors = decode(reply, Ran, traced.device, lambda _: known)
+        if header.stepped:
+            self._steps += 1
+        if self._mirror and (header.stepped or division.writes_weights):
+            self._mirror.model.set_stale(self._fetch_on_use)
+        if self._mirror and header.state:
+            self._mirror.take(header.state)
+        if header.logs:
+            reader = Reader(torch.tensor, traced.vocabulary, traced.device)
+            move_in(division.logs, header.logs, reader)
+        return header, tensors
+
     def check_changes(self, *, training: bool) -> None:
         """Raise if the user has changed the model's weights, structure or modes."""
         if self._mirror:
             self._mirror.model.check(training=training)
 
-    def send_changes(self, mode: Mode) -> None:
-        """Give the server what the user has changed since the last call, or raise."""
-        if self._mirror:
-            entries, tensors = self._mirror.changed_entries(mode)
-            if entries:
-                self.send("Put", self.pack(Put(self.key, entries), tensors))
-                self._mirror.sent()
+    def changes(self, mode: Mode) -> Message | None:
+        """A request with what the user has changed since the last call, if anything."""
+        entries, tensors = self._mirror.changed_entries(mode) if self._mirror else ([], {})
+        return self.pack(Put(self.key, entries), tensors) if entries else None
 
-    def take_state(self, entries: list[Entry]) -> None:
-        """Give the model what the tail has changed."""
-        if self._mirror and entries:
-            self._mirror.take(entries)
+    def send_changes(self, changes: Message) -> None:
+        """Give them to the server."""
+        assert self._mirror
+        self.send("Put", changes)
+        self._mirror.sent()
 
-    def trace(self, mode: Mode, at: CutChoice, detour: Detour, number: int) -> Division:
+    def defer_changes(self) -> None:
+        """Note them as `owes_settings`, for a server that may be out of reach for now."""
+        assert self._mirror
+        self._mirror.sent()
+        self.owes_settings = True
+
+    def send_owed_settings(self) -> None:
+        """Give the server the present value of all that the user has ever changed."""
+        self.send("Put", self._every_setting())
+        self.owes_settings = False
+
+    def trace(self, split: Split, mode: Mode, detour: Detour, number: int) -> Division:
         """The division of a call that takes another path, which both sides then have."""
         if self._mirror:
             self._mirror.fetch()
             self._mirror.model.release()  # A trace is led by answers, and needs no fresh weights.
         try:
-            division = self._divide(mode, at, detour, number)
+            division = self._divide(split, mode, detour, number)
             if division.remote.nodes:
                 self._have_traced(division, detour)
             return division
         finally:
             self._follow()
 
-    def _divide(self, mode: Mode, at: CutChoice, detour: Detour, number: int) -> Division:
+    def _divide(self, split: Split, mode: Mode, detour: Detour, number: int) -> Division:
         traced = self._traced.again(mode, detour)
-        first = self._first[mode]
+        first = split.first[mode]
         trains = "training" in self._first
         if not first.remote.nodes and len(first.stages) == 2:
-            return Division(traced, all_on_the_device(traced), number)
+            return Division(traced, all_on_the_device(traced), number, first.cut)
         homes = self._homes(self._first.get("training", first))
-        stages = same_cut(traced.program, first.program, first.stages, at, homes, trains=trains)
+        stages = same_cut(
+            traced.program, first.program, first.stages, split.at, homes, trains=trains
+        )
         if (
             traced.program.recording.stays_whole_because
             and not first.program.recording.stays_whole_because
@@ -158,7 +188,7 @@ class RemoteTail:
         if stages is None and not (trains and mode == "inference"):
             remedy = "Serve and connect again"
             raise no_such_cut(traced.program.graph, remedy, first.program.graph, first.stages)
-        return Division(traced, stages or all_on_the_device(traced), number)
+        return Division(traced, stages or all_on_the_device(traced), number, first.cut)
 
     def _homes(self, division: Division) -> Homes:
         """Weights that the example does not use are the server's."""
@@ -173,19 +203,20 @@ class RemoteTail:
         if self._keep:
             check_state_is_the_clients(division)
         mode = division.traced.mode
-        changes = _changes_that_shape_a_trace(self._first[mode])
+        cut = division.cut
+        changes = _changes_that_shape_a_trace(self._splits[cut].first[mode])
         request, tensors = describe_call(self.key, self._traced, division, detour, changes)
-        request.kept = [number for own, number in self._later if own == mode][-MOST_LATER_ROUTES:]
+        known = [key[2] for key in self._later if key[:2] == (mode, cut)]
+        request.kept = known[-MOST_LATER_ROUTES:]
         message: Message = [b"".join(self.pack(request, tensors))]
         self.send("Trace", message)
-        for own, number in list(self._later):
-            if own == mode and number not in request.kept:
-                del self._later[own, number]
-        self._later[mode, division.number] = (division, message)
+        for number in known[:-MOST_LATER_ROUTES]:
+            del self._later[mode, cut, number]
+        self._later[mode, cut, division.number] = (division, message)
 
     def knows(self, division: Division) -> bool:
         """Whether the server has this division, or needs none."""
-        is_known = (division.traced.mode, division.number) in self._later
+        is_known = (division.traced.mode, division.cut, division.number) in self._later
         return is_known or not division.number or not division.remote.nodes
 
     def parts(
@@ -227,13 +258,6 @@ class RemoteTail:
         """Whether the server has trained since the weights were last fetched."""
         return self._steps > self._fetched_steps
 
-    def note_change(self, *, stepped: bool) -> None:
-        """The server has trained or written to weights, so those here are stale."""
-        if stepped:
-            self._steps += 1
-        if self._mirror:
-            self._mirror.model.set_stale(self._fetch_on_use)
-
     def _fetch_on_use(self) -> None:
         self.fetch_weights(_at_once)
 
@@ -251,16 +275,21 @@ class RemoteTail:
             self._mirror.model.release()
         self.closed = True
         self.stop_heartbeat()
+        self.pipe.close()
         self._line.close()
 
-    def _send(self, name: str, message: Message) -> memoryview:
+    def check_is_open(self) -> None:
+        """Raise after `hang_up`."""
         if self.closed:
             raise PartitionerError("This client is closed. Connect again.")
+
+    def _send(self, name: str, message: Message) -> memoryview:
+        self.check_is_open()
         return self._line.call(name, message)
 
     def _follow(self) -> None:
         if self._mirror:
-            self._mirror.follow([*self._first.values(), *(d for d, _ in self._later.values())])
+            self._mirror.follow([*self._divisions, *(d for d, _ in self._later.values())])
 
     def _fetch_state(self, numbers: list[int]) -> Named:
         parts = self.parts(Fetch(self.key, numbers=numbers), _at_once)
@@ -269,35 +298,21 @@ class RemoteTail:
 
     def _open(self) -> None:
         """Ask the server for a place, start its state from the model's, and compare the two."""
-        traced = self._traced
-        model = traced.work.model
-        request = Open(
-            self.key,
-            [division.blueprint() for division in self._first.values()],
-            traced.weights,
-            self._updates,
-            traced.state_checksums() if "training" in self._first else {},
-            self._coder.coding,
-            self._keep,
-            leads=isinstance(traced.work.optimizer, torch.optim.Optimizer),
-            wrappers=list(Names(model).paths[id(unwrap(model))]),
-        )
-        self.opened = decode(self._send("Open", encode(request, {})), Opened)[0]
+        self._handshake = Handshake(self._traced, self.key, self._splits, self._updates, self._keep)
+        self.opened = self._handshake.open(self._send)
         if not self._mirror:
             return
         try:
             entries, tensors = self._mirror.opening_entries(self.opened.state)
             if entries:
-                self._send("Put", self.pack(Put(self.key, entries), tensors))
-            for division in self._first.values():
-                self._compare(division)
+                self._handshake.put(self._send, self.pack(Put(self.key, entries), tensors))
+            self._handshake.compare(self._send, self.pack)
         except PartitionerError:
-            with suppress(PartitionerError):
-                self._send("Close", encode(Close(self.key, 0), {}))
+            self._leave()
             raise
         self._follow()
 
-    def _reopen(self, reason: Forgotten) -> None:
+    def reopen(self, reason: Forgotten) -> None:
         """Take a new place on a server that has forgotten this client, unless that loses work."""
         if "training" in self._first:
             raise reason
@@ -308,41 +323,32 @@ class RemoteTail:
             ) from reason
         if self._mirror:
             self._mirror.give_up()
-        self._open()
-        for _, message in self._later.values():
-            self._send("Trace", message)
-
-    def _compare(self, division: Division) -> None:
-        """Run the server's stage on both sides, and raise if the results differ."""
-        if not division.remote.nodes:
-            return
-        model = self._traced.work.model
-        roots = self._traced.roots
-        given = division.program.recording.inputs
-        shapes: dict[int, Any] = {slot: tuple(tensor.shape) for slot, tensor in given.items()}
-        flags = [(module, module.training) for module in model.modules()]
         try:
-            division.set_flags(model)
-            with trial(division.head, model, roots):
-                made = given | division.head.run(model, given, shapes)
-            request = Sample(
-                self.key, division.traced.mode, [tuple(shapes[s]) for s in division.remote.shapes]
-            )
-            message = gather(self.pack(request, division.going_up(made), division))
-            # The client's own tail gets what the server's does, encoded in the same way.
-            arrived = decode(message, Sample, self._traced.device, lambda _: self._coder.known)[1]
-            own, drew = sample_stage(
-                division, model, roots, division.leaves(arrived, division.up), shapes
-            )
-        except OtherPath:
-            return  # Without dropout or gradients the example takes another path.
-        finally:
-            for module, training in flags:
-                module.training = training
-        theirs = decode(self._send("Sample", [message]), Sampled)[0]
-        on_cpus = self._traced.device.type == self.opened.machine.device == "cpu"
-        like = on_cpus and self.opened.platform == self._traced.weights.platform
-        check_samples(division, own, theirs, drew, like=like)
+            self.check_reopening([self._send(*call) for call in self.reopening()])
+        except PartitionerError:
+            self._leave()
+            raise
+
+    def reopening(self) -> list[tuple[str, Message]]:
+        """The calls that bring a new session to where this one was. Nothing has to be computed."""
+        calls = list(self._handshake.calls)
+        if self._mirror:
+            calls.append(("Put", self._every_setting()))
+        return [*calls, *(("Trace", message) for _, message in self._later.values())]
+
+    def check_reopening(self, replies: list[memoryview]) -> None:
+        """Raise unless the replies to those calls show a server that computes the same."""
+        self.opened = self._handshake.check(replies)
+        self.openings += 1
+
+    def _every_setting(self) -> Message:
+        assert self._mirror
+        entries, tensors = self._mirror.opening_entries([])
+        return self.pack(Put(self.key, entries), tensors)
+
+    def _leave(self) -> None:
+        with suppress(PartitionerError):
+            self._send("Close", encode(Close(self.key, 0), {}))
 
 
 def _at_once(call: Callable[..., memoryview], *args: Any) -> memoryview:

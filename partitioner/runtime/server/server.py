@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
@@ -148,6 +149,7 @@ class Server:
                 credentials=credentials,
                 gate=self._gate,
                 health=self._health,
+                pipe=wire.pipe_handler(self._submit, self._max_message_bytes, self._gate.closed),
             )
             self._helpers = listeners.pop_all()
         self.address = _with_port(listen, port)
@@ -197,6 +199,10 @@ class Server:
         job = self._job(name, message, peer)
         reply: Message = job() if name in _AT_ONCE else self._worker.call(job)
         return reply
+
+    def _submit(self, name: str, message: memoryview, peer: str) -> "Future[Message]":
+        """Start a call that came through a pipe. All wait for the worker, to keep their order."""
+        return self._worker.submit(self._job(name, message, peer))
 
     def _make_metrics(self) -> "Metrics":
         from partitioner.runtime.server.metrics import Metrics
@@ -268,7 +274,7 @@ class Server:
     def _check_agreement(self, request: Open) -> None:
         used: set[int] = set()
         kept: set[int] = set()
-        for blueprint in request.blueprints:
+        for blueprint in request.every_blueprint():
             if (mode := blueprint.mode) in self._cannot:
                 raise PartitionerError(f"It cannot run {mode}. {self._cannot[mode]}")
             traced = self._traced.in_mode(mode)
@@ -312,7 +318,7 @@ class Server:
         """Only the codecs that the client opened its session with can run."""
 
         def agreed(request: Crossing) -> Mapping[str, Codec]:
-            return self._seats.session(request.session).coder.known
+            return self._seats.session(request.session).coder(request.cut).known
 
         return decode(message, kind, self._traced.device, agreed, self._max_message_bytes)
 

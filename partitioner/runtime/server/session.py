@@ -37,7 +37,6 @@ from partitioner.runtime.comparison import sample_stage
 from partitioner.runtime.division import (
     Division,
     Named,
-    backward,
     describe,
     gradients,
     update,
@@ -49,6 +48,7 @@ from partitioner.runtime.protocol import (
     Fetched,
     Load,
     Open,
+    Part,
     Put,
     Ran,
     Run,
@@ -56,7 +56,9 @@ from partitioner.runtime.protocol import (
     Trace,
     Weights,
 )
+from partitioner.runtime.server.accumulation import Accumulation
 from partitioner.runtime.server.copies import copy_of
+from partitioner.runtime.server.ledger import Ledger
 from partitioner.runtime.server.residence import Residence
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
@@ -78,7 +80,7 @@ class Session:
         work = traced.work
         self._traced = traced
         self._now_s = clock_for(traced.device).now_s
-        self.coder = Coder(request.coding, codecs)
+        self._coders = [Coder(coding, codecs) for coding in request.codings]
         self._keep = request.keep
         self._key_prefix = "".join(f"{wrapper}." for wrapper in request.wrappers)
         if without_wrappers(f"{self._key_prefix}key") != "key":
@@ -86,12 +88,11 @@ class Session:
         self._max_message_bytes = max_message_bytes
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
         self._steps = 0
-        self._sequence = 0
-        self._outcome: Message | Exception = PartitionerError("Requests are counted from 1.")
-        self._forward: tuple[Division, Tensors, Tensors] | None = None
+        self._ledger = Ledger()
         self._undo: Undo | None = None
         self._divisions = {
-            (b.mode, 0): Division(traced.in_mode(b.mode), b.stages) for b in request.blueprints
+            (b.mode, b.cut, 0): Division(traced.in_mode(b.mode), b.stages, cut=b.cut)
+            for b in request.every_blueprint()
         }
         # Each division that has trained here, whose weights make up the tail.
         self._trained = [d for d in self._divisions.values() if d.traced.mode == "training"]
@@ -105,6 +106,7 @@ class Session:
         copies: dict[int, Any] = {id(p): p for p in work.model.parameters() if id(p) not in own}
         self._model = copy_of(work.model, copies)
         self._roots = roots_of(self._model, self._copy_of_loss(copies))
+        self._accumulation = Accumulation(self._model)
         self._residence = Residence(self._roots, traced.vocabulary, traced.device)
         self._residence.follow(list(self._divisions.values()))
 
@@ -128,6 +130,12 @@ class Session:
             else copy.deepcopy(loss, copies)
         )
 
+    def coder(self, cut: int) -> Coder:
+        """The codecs of one of the client's cuts."""
+        if not 0 <= cut < len(self._coders):
+            raise PartitionerError(f"This client has no cut with the number {cut}.")
+        return self._coders[cut]
+
     def state_to_start_from(self, client: Weights) -> list[Place]:
         """The state that the tail reads, and buffers of its state in which the client differs."""
         own = self._traced.weights.extra
@@ -146,7 +154,7 @@ class Session:
 
     def sample(self, request: Sample, tensors: Named) -> Message:
         """What the example's stage makes of the client's tensors."""
-        division = self._division(request.mode, 0)
+        division = self._division(request.mode, request.cut, 0)
         shapes = division.check_arrival(tensors, request.shapes)
         inputs = division.leaves(tensors, division.up)
         sampled, _ = sample_stage(division, self._model, self._roots, inputs, shapes)
@@ -155,7 +163,7 @@ class Session:
     def trace(self, request: Trace, tensors: Named) -> None:
         """Learn another path, if the server's own model takes it too."""
         blueprint = request.blueprint
-        self._division(blueprint.mode, 0)
+        self._division(blueprint.mode, blueprint.cut, 0)
         if blueprint.number < 1 or len(request.kept) > MOST_LATER_ROUTES:
             raise PartitionerError(f"A client may have {MOST_LATER_ROUTES} other paths in a mode.")
         overrides = {
@@ -163,50 +171,34 @@ class Session:
         }
         traced = trace_call(self._traced, request, tensors, overrides, self._max_message_bytes)
         check_graph(blueprint, traced.program.graph, traced.settings)
-        division = Division(traced, blueprint.stages, blueprint.number)
+        division = Division(traced, blueprint.stages, blueprint.number, blueprint.cut)
         self._divisions = {
-            (mode, number): known
-            for (mode, number), known in self._divisions.items()
-            if mode != blueprint.mode or number in (0, *request.kept)
+            (mode, cut, number): known
+            for (mode, cut, number), known in self._divisions.items()
+            if (mode, cut) != (blueprint.mode, blueprint.cut) or number in (0, *request.kept)
         }
-        self._divisions[blueprint.mode, blueprint.number] = division
+        self._divisions[blueprint.mode, blueprint.cut, blueprint.number] = division
         if blueprint.mode == "training" and not self._tail().issuperset(
             division.state(self._model, division.remote)
         ):
             self._trained.append(division)
         self._residence.follow(list(self._divisions.values()))
 
-    def _division(self, mode: Mode, number: int) -> Division:
-        if (mode, 0) not in self._divisions:
+    def _division(self, mode: Mode, cut: int, number: int) -> Division:
+        if (mode, 0, 0) not in self._divisions:
             raise PartitionerError("This client connected for inference.")
-        if (mode, number) not in self._divisions:
+        if (mode, cut, number) not in self._divisions:
             raise PartitionerError(f"It has not traced a path with the number {number}.")
-        return self._divisions[mode, number]
+        return self._divisions[mode, cut, number]
 
     def run(self, request: Run, tensors: Named) -> Message:
         """The reply to one request. One that is sent again gets the same reply, or error."""
-        if request.sequence < self._sequence:
-            raise PartitionerError(
-                f"Call {request.sequence} is out of order: the last was {self._sequence}."
-            )
-        if request.sequence > self._sequence:
-            self._sequence = request.sequence
-            self._outcome = []
-            try:
-                self._outcome = self._run(request, tensors)
-            except Exception as error:
-                # The error itself would keep the failed call's activations alive.
-                known = isinstance(error, PartitionerError)
-                reason = str(error) if known else f"The call failed: {first_line(error)}"
-                self._outcome = PartitionerError(reason)
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+        return self._ledger.reply(request, lambda: self._run(request, tensors))
 
     def _run(self, request: Run, tensors: Named) -> Message:
-        division = self._division(request.mode, request.number)
+        division = self._division(request.mode, request.cut, request.number)
         if request.undo:
-            return encode(self._take_back(), {})
+            return encode(self._take_back(request), {})
         if request.mode == "inference":
             with torch.no_grad():
                 return self._run_forward(division, request, tensors)
@@ -224,6 +216,9 @@ class Session:
             apply_settings(self._optimizer, {t: request.updates.get(key, {}) for key, t in named})
         if self._optimizer and request.lr is not None:
             set_rate(self._optimizer, request.lr)
+        self._accumulation.enter(request.part)
+        if request.skips:
+            return encode(Ran(0.0, stepped=self._backward(request.part, None)), {})
         run = self._run_backward if request.backward else self._run_forward
         return run(division, request, tensors)
 
@@ -241,7 +236,7 @@ class Session:
                     self._model, inputs, shapes, protect=protect, roots=self._roots
                 )
         except OtherPath as failure:
-            header = self._take_back()
+            header = self._take_back(request)
             header.other_path = (str(failure), failure.found)
             return encode(header, {})
         except Exception as error:
@@ -254,27 +249,29 @@ class Session:
         if division.loss_is_remote:
             assert division.loss_slot is not None
             loss = outputs[division.loss_slot]
-            self._step([(loss, torch.ones_like(loss))])
-            header.stepped = True
+            weight = torch.full_like(loss, request.part.weight)
+            header.stepped = self._backward(request.part, [(loss, weight)])
             reply |= _gradients(division, inputs, request)
         elif request.mode == "training":
-            self._forward = division, inputs, outputs
+            self._accumulation.forwards[request.part.number] = (division, inputs, outputs)
         header.state = self._residence.report(division)
         header.compute_s = self._now_s() - start_s
-        return self.coder.reply(division, header, reply)
+        return self.coder(request.cut).reply(division, header, reply)
 
-    def _take_back(self) -> Ran:
+    def _take_back(self, request: Run) -> Ran:
         """Undo the latest run, if it was tentative."""
         if self._undo:
             self._undo.restore()
         self._undo = None
-        self._forward = None
+        if request.mode == "training":
+            self._accumulation.forwards.pop(request.part.number, None)
         return Ran(0.0, state=self._residence.report())
 
     def _run_backward(self, division: Division, request: Run, tensors: Named) -> Message:
-        if self._forward is None or self._forward[0] is not division:
+        forward = self._accumulation.forwards.get(request.part.number)
+        if forward is None or forward[0] is not division:
             raise PartitionerError("A backward call needs a forward call before it.")
-        _, inputs, outputs = self._forward
+        _, inputs, outputs = forward
         pairs = []
         for name, gradient in tensors.items():
             output = outputs[division.down[name]] if name in division.down else None
@@ -283,22 +280,23 @@ class Session:
                     f"A gradient of {describe(gradient)} fits no output of the forward call."
                 )
             pairs.append((output, gradient))
-        self._forward = None
+        del self._accumulation.forwards[request.part.number]
         start_s = self._now_s()
-        self._step(pairs)
-        header = Ran(self._now_s() - start_s, stepped=True, state=self._residence.report())
-        return self.coder.reply(division, header, _gradients(division, inputs, request))
+        stepped = self._backward(request.part, pairs)
+        header = Ran(self._now_s() - start_s, stepped=stepped, state=self._residence.report())
+        return self.coder(request.cut).reply(
+            division, header, _gradients(division, inputs, request)
+        )
 
-    def _step(self, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def _backward(self, part: Part, pairs: list[tuple[torch.Tensor, torch.Tensor]] | None) -> bool:
+        """Add a micro-batch's gradients. After the step's last, update the weights, and say so."""
         self._undo = None
-        try:
-            backward(pairs)
-        except BaseException:
-            self._model.zero_grad()
-            raise
-        update(self._optimizer)
+        is_complete = self._accumulation.add(part, pairs)
+        if is_complete:
+            update(self._optimizer)
+            self._steps += 1
         self._residence.detach()
-        self._steps += 1
+        return is_complete
 
     def fetch(self, request: Fetch) -> Message:
         """The next part of the tail, of its optimizer's state, or of its own state."""

@@ -4,6 +4,7 @@ import contextvars
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from partitioner.runtime.stand_ins import NO_FETCHING
@@ -24,12 +25,13 @@ class Worker:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Wait for the worker to run a function."""
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+        return self.submit(function, *args).result()
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> "Future[Any]":
+        """Have the worker run a function, after the jobs so far."""
+        outcome: Future[Any] = Future()
         self._jobs.put((outcome, function, args))
-        result, error = outcome.get()
-        if error:
-            raise error
-        return result
+        return outcome
 
     def work_until(self, stopping: threading.Event) -> None:
         """Do the work on this thread for a while."""
@@ -63,6 +65,6 @@ class Worker:
                 return
             outcome, function, args = job
             try:
-                outcome.put((function(*args), None))
+                outcome.set_result(function(*args))
             except Exception as error:
-                outcome.put((None, error))
+                outcome.set_exception(error)
