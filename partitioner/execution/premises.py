@@ -43,10 +43,15 @@ class Premises:
             for look in recording.premises
             for key in _without_buffers(look).ignored - look.ignored
         ]
-        self._frozen: list[tuple[Any, str]] = []
+        # Which tensors need a gradient follows from the weights and the arguments that do.
+        self._trained: list[tuple[Any, str, bool]] = []
+        self._tracked: dict[int, bool] = {}
         if recording.asks_about_gradients:
             named = recording.model.named_parameters()
-            self._frozen = [(weakref.ref(p), name) for name, p in named if not p.requires_grad]
+            self._trained = [(weakref.ref(p), name, p.requires_grad) for name, p in named]
+            slots = recording.arguments.slots.values()
+            self._tracked = {slot: recording.values[slot].needs_gradient for slot in slots}
+        self._words = recording.words
         # Under autocast a tensor has another dtype, which the actions miss only if they use dtypes.
         templates = (t for action in recording.actions for t in (action.args, action.kwargs))
         uses_dtypes = any(isinstance(h, FloatType) for t in templates for h in holes(t))
@@ -58,7 +63,7 @@ class Premises:
         self._arguments = recording.arguments
 
     def __getstate__(self) -> dict[str, Any]:
-        emptied: dict[str, Any] = {"_frozen": [], "_facts": [], "_present_buffers": []}
+        emptied: dict[str, Any] = {"_trained": [], "_facts": [], "_present_buffers": []}
         return vars(self) | emptied | {"_tree": None, "_witness": None, "_arguments": None}
 
     def refuse_global_hooks(self) -> None:
@@ -89,28 +94,35 @@ class Premises:
         for source, name, value in self._facts:
             if getattr(fill(source, self._tree), name, None) != value:
                 return f"a weight or a buffer has another {name}"
-        for reference, name in self._frozen:
-            if (parameter := reference()) is not None and parameter.requires_grad:
-                return f"{name} is no longer frozen"
+        for reference, name, was_trained in self._trained:
+            if (parameter := reference()) is not None and parameter.requires_grad != was_trained:
+                return f"{name} is {'now' if was_trained else 'no longer'} frozen"
         if self._autocast is not None and self._autocast != present_autocast():
             return "autocast was switched on or off"
         return None
 
-    def other_dtype(self, given: dict[int, torch.Tensor]) -> str | None:
-        """An argument whose dtype has changed apart from the model's, if actions would miss it.
-
-        A dtype that the code has read follows the weights, even if it was read from an argument.
-        """
-        if self._witness is None or (weight := self._witness[0]()) is None:
-            return None
-        for name, slot in self._arguments.slots.items():
-            traced = self._arguments.dtypes[name]
-            expected = weight.dtype if traced == self._witness[1] else traced
-            if given[slot].dtype != expected and name not in self._arguments.numbers:
-                return (
-                    f"The example had {name} of {traced}, and this call gives {given[slot].dtype}."
+    def other_argument(self, given: dict[int, torch.Tensor]) -> str | None:
+        """How a tensor among the arguments differs from the example's, if actions would miss it."""
+        for name, slot in self._arguments.slots.items() if self._arguments else ():
+            tensor = given[slot]
+            if type(tensor) is torch.Tensor and (read := self._words.intersection(vars(tensor))):
+                raise PartitionerError(
+                    f"The tensor {name} has the attribute {min(read)}, which a split does not "
+                    "pass on. Make it an argument of its own."
                 )
+            if self._tracked.get(slot, tensor.requires_grad) != tensor.requires_grad:
+                return f"{name} has another requires_grad than in the example."
+            if name not in self._arguments.numbers and not self._has_its_dtype(name, tensor):
+                traced = self._arguments.dtypes[name]
+                return f"The example had {name} of {traced}, and this call gives {tensor.dtype}."
         return None
+
+    def _has_its_dtype(self, name: str, tensor: torch.Tensor) -> bool:
+        """A dtype that the code has read follows the weights, even if it is an argument's."""
+        if self._witness is None or (weight := self._witness[0]()) is None:
+            return True
+        traced = self._arguments.dtypes[name]
+        return bool(tensor.dtype == (weight.dtype if traced == self._witness[1] else traced))
 
 
 def present_autocast() -> list[tuple[str, torch.dtype]]:

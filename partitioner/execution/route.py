@@ -146,7 +146,7 @@ class Route:
         roots = {**roots, ARGUMENTS: named}
         arguments, state, expected_labels = self._patterns
         given = arguments.match(named)
-        if change := self.premises.other_dtype(given):
+        if change := self.premises.other_argument(given):
             raise OtherPath(change)
         if self._aliases and self._aliases != aliases_among(given.values()):
             raise OtherPath("Other arguments are the same tensor than in the example.")

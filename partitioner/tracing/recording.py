@@ -50,6 +50,8 @@ class Recording:
     facts: list[Fact]
     # Those of the user's own that the run could reach.
     functions: list[FunctionType]
+    # The names and texts in all the code that was read.
+    words: frozenset[str]
     # If the code asks `a is b`: for each argument's tensor, the first that is the same object.
     aliases: list[int] | None
     dtype_doubt: str | None

@@ -414,3 +414,30 @@ def test_a_tail_that_squeezes_follows_a_batch_of_one_both_ways(sizes):
     head, tail = pt.split(model, (X[: sizes[0]],), at="a")
     for size in sizes:
         assert_close(tail(*head(X[:size])), model(X[:size]))
+
+
+def test_whether_a_tensor_requires_a_gradient():
+    model = around(lambda self, y: y * 2 if y.requires_grad else y)
+    head, tail = pt.split(model, (X,), at="a")
+    for is_trained, is_tracked in [(True, False), (False, False), (False, True)]:
+        model.a.requires_grad_(is_trained)
+        x = X.clone().requires_grad_(is_tracked)
+        assert_close(tail(*head(x)), model(x))
+
+
+def test_a_penalty_on_the_trained_weights_is_there_without_gradients_too():
+    model = around(lambda self, y: y + sum(p.norm() for p in self.parameters() if p.requires_grad))
+    head, tail = pt.split(model, (X,), at="a")
+    with torch.no_grad():
+        assert_close(tail(*head(X)), model(X))
+
+
+def test_an_attribute_of_an_input_that_the_model_reads_is_refused():
+    model = with_forward(lambda self, x: self.b(self.a(x) * getattr(x, "gain", 1))).eval()
+    head, tail = pt.split(model, (X,), at="a")
+    x = X.clone()
+    x.source = "camera"
+    assert_close(tail(*head(x)), model(x))
+    x.gain = 2
+    with pytest.raises(pt.PartitionerError, match="x has the attribute gain"):
+        head(x)

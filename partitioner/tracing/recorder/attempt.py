@@ -226,6 +226,7 @@ class _Run:
             state=attempt.state,
             state_values=self._state_values,
             functions=list(watch.reach.functions.values()),
+            words=frozenset(watch.reach.words),
             effects=aftermath.effects,
             residents=aftermath.residents,
             settings=aftermath.settings,

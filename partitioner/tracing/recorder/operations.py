@@ -107,8 +107,11 @@ class Operations:
             journal.notice_catching()
         result = journal.timed(function, plain_args, plain_kwargs)
         if name == "requires_grad":
-            self._note_fact(arguments.tensors[0][1], name, result)
-            return journal.modes.answer_about_gradients(result)
+            slot = arguments.tensors[0][1]
+            self._note_fact(slot, name, result)
+            answer = journal.modes.answer_about_gradients(result)
+            # A weight or an input requires a gradient under `no_grad` too.
+            return result if journal.values[slot].maker is None else answer
         # A custom function is recorded whole, unless its `apply` went unseen.
         if name in _AUTOGRAD or internals.is_inside_custom_function():
             journal.calls.keep_whole("it reaches into autograd")
