@@ -10,6 +10,7 @@ from .core.link import RateTrace as RateTrace
 from .core.plan import Plan as Plan
 from .core.plan import Sweep as Sweep
 from .core.profile import Profile as Profile
+from .core.replay import Replay as Replay
 from .core.verification import Verification as Verification
 from .execution import split as split
 from .importers import export_table as export_table
@@ -33,6 +34,7 @@ from .runtime import Server as Server
 from .runtime import connect as connect
 from .tracing import trace as trace
 from .verification import verify as verify
+from .verification import verify_trace as verify_trace
 from .wire import Codec as Codec
 from .wire import measure_link as measure_link
 from .workloads import Workload as Workload

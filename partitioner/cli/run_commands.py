@@ -19,10 +19,13 @@ from partitioner.cli.options import (
     OptionalOutput,
     PlanningOptions,
     ServerProfile,
+    parse_radio,
 )
 from partitioner.cli.terminal import say, say_json, showing_log
+from partitioner.core.errors import PartitionerError
 from partitioner.core.files import check_replaceable
 from partitioner.core.link import Link
+from partitioner.core.replay import Replay
 from partitioner.core.verification import Verification
 
 TlsAuthority = Annotated[
@@ -135,8 +138,8 @@ def verify(
     ] = None,
     tls_ca: TlsAuthority = None,
     cuts: Annotated[
-        int, option("N", "Cuts to run beside the best and the baselines. Default: 3.")
-    ] = 3,
+        int | None, option("N", "Cuts to run beside the best and the baselines. Default: 3.")
+    ] = None,
     every: Every = False,
     repeats: Annotated[
         int | None, option("N", "Timed steps for each cut. Default: 3 to 15, by their length.")
@@ -145,6 +148,17 @@ def verify(
         str | None, option("DATA", "Run on these samples, as calibrate takes them.", "--data")
     ] = None,
     codec: OwnCodecs = None,
+    uplink_rates: Annotated[
+        Path | None, option("FILE", "In place of a link: replay this uplink over time.", "--trace")
+    ] = None,
+    downlink_rates: Annotated[
+        Path | None,
+        option("FILE", "The downlink over time. Default: the uplink's.", "--downlink-trace"),
+    ] = None,
+    start: Annotated[str | None, option("TIME", "Where in the trace to begin. Default: 0.")] = None,
+    duration: Annotated[
+        str | None, option("TIME", "How much of it to replay. Default: up to 60s.")
+    ] = None,
     as_json: Json = False,
     output: OptionalOutput = None,
 ) -> None:
@@ -153,26 +167,47 @@ def verify(
     Example: partitioner verify cpu.json cpu.json --uplink 100Mbps --model alexnet
     """
     if output:
-        check_replaceable(output, Verification)
-    question: dict[str, Any] = dict(planning.profiles(device, server), link=link.one())
-    from partitioner import reporting, verification
+        check_replaceable(output, Replay if uplink_rates else Verification)
+    question: dict[str, Any] = planning.profiles(device, server) | planning.keywords()
+    question |= {"model": model, "model_options": built.keywords(), "data": data}
+    question |= {"codecs": codec or (), "progress": True}
+    from partitioner import reporting
 
-    result = verification.verify(
-        **question,
-        model=model,
-        model_options=built.keywords(),
-        remote=remote,
-        tls_ca=tls_ca,
-        cuts=None if every else cuts,
-        repeats=repeats,
-        data=data,
-        codecs=codec or (),
-        progress=True,
-        **planning.keywords(),
-    )
+    result: Replay | Verification
+    if uplink_rates:
+        unused = (link.link, link.uplink, link.downlink, remote, tls_ca, cuts, repeats)
+        if every or any(given is not None for given in unused):
+            raise PartitionerError(
+                "--trace gives the rates, and runs its own three clients on a server here. It "
+                "takes no other rate, and no --remote, --tls-ca, --cuts, --all or --repeats."
+            )
+        from partitioner.importers import import_trace
+        from partitioner.verification import verify_trace
+
+        result = verify_trace(
+            **question,
+            uplink=import_trace(uplink_rates),
+            downlink=import_trace(downlink_rates) if downlink_rates else None,
+            rtt=link.rtt or 0,
+            radio=parse_radio(link.radio),
+            start=start or 0,
+            duration=duration,
+        )
+        table = reporting.replay_table(result)
+        lines = [reporting.replay_line(result)]
+    else:
+        if downlink_rates or start or duration:
+            raise PartitionerError("--downlink-trace, --start and --duration need a --trace.")
+        question |= {"link": link.one(), "remote": remote, "tls_ca": tls_ca, "repeats": repeats}
+        if every or cuts is not None:
+            question["cuts"] = None if every else cuts
+        from partitioner import verification
+
+        result = verification.verify(**question)
+        table = reporting.verification_table(result)
+        lines = reporting.verification_lines(result)
     if output:
         result.save(output)
     if as_json:
         return say_json(result)
-    table = reporting.verification_table(result)
-    return say(table.caption, table, "", *reporting.verification_lines(result))
+    return say(table.caption, table, "", *lines)

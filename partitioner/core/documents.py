@@ -8,9 +8,10 @@ from partitioner.core.library import open_named
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Profile
+from partitioner.core.replay import Replay
 from partitioner.core.verification import Verification
 
-DOCUMENTS = (Profile, Calibration, Plan, Link, Verification)
+DOCUMENTS = (Profile, Calibration, Plan, Link, Verification, Replay)
 
 
 def load(name: PathLike) -> Any:

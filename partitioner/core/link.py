@@ -1,5 +1,6 @@
 """The network between two machines."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -112,3 +113,18 @@ class RateTrace(msgspec.Struct, frozen=True):
             raise PartitionerError("A trace's durations must be positive and finite.")
         if not any(self.rates_bps) or not all(0 <= rate < math.inf for rate in self.rates_bps):
             raise PartitionerError("A trace's rates must be finite, not negative and not all 0.")
+
+    def part(self, start_s: float, duration_s: float) -> "RateTrace":
+        """The rates from `start_s` on, for up to `duration_s`."""
+        durations_s = []
+        rates_bps = []
+        edges_s = itertools.pairwise(itertools.accumulate(self.durations_s, initial=-start_s))
+        for (begin_s, end_s), rate_bps in zip(edges_s, self.rates_bps, strict=True):
+            if (within_s := min(end_s, duration_s) - max(begin_s, 0.0)) > 0:
+                durations_s.append(within_s)
+                rates_bps.append(rate_bps)
+        if not any(rates_bps):
+            raise PartitionerError(
+                f"A trace's rate is 0 for all of the {format_seconds(duration_s)} that are used."
+            )
+        return RateTrace(tuple(durations_s), tuple(rates_bps))

@@ -31,6 +31,11 @@ def _plan_1_to_2(plan: Json) -> None:
     plan["device_type"] = _first_match(_DEVICE_TYPES, plan["sources"]["device"])
 
 
+def _verification_1_to_2(verification: Json) -> None:
+    """Version 1 timed single steps, whatever the objective."""
+    verification["figure"] = "total_s"
+
+
 _NOTE_KINDS = {
     r"The raw input \(.*\) leaves the device\.": "raw_input",
     r"The labels leave the device\.": "labels",
@@ -52,5 +57,6 @@ def _first_match(meanings: Mapping[str, str | None], text: str) -> str | None:
 MIGRATIONS: dict[str, list[Callable[[Json], None]]] = {
     "profile": [_profile_1_to_2],
     "plan": [_plan_1_to_2],
+    "verification": [_verification_1_to_2],
     "report": [_report_1_to_2],
 }

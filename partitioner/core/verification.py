@@ -1,7 +1,7 @@
 """Cuts that were really run, beside what was predicted for them."""
 
 import statistics
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -12,10 +12,15 @@ from partitioner.core.tabular import Row, Tabular
 
 # A cut is a rival of the chosen one if it took less than this many times as long.
 RIVAL_MARGIN = 1.1
+# The figure of a plan that is checked: a single step's time, or that between a stream's frames.
+Figure = Literal["total_s", "step_s"]
 
 
 class Parts(msgspec.Struct, frozen=True):
-    """A step's time, by part. `transfer_s` is all the rest: link, round trips and packing."""
+    """A single step's time, by part. `transfer_s` is all the rest: link, round trips and packing.
+
+    With micro-batches the parts overlap, and it is what the other two leave of the total, if any.
+    """
 
     device_s: Seconds
     transfer_s: Seconds
@@ -23,7 +28,7 @@ class Parts(msgspec.Struct, frozen=True):
 
 
 class VerifiedCut(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One cut. `measured_s` is the median of `samples_s`.
+    """One cut. `measured_s` is the median of `samples_s`, or for a stream their mean.
 
     `output_error` is the largest difference from the unsplit model's output in eval mode, as a
     fraction of that output's largest magnitude. A baseline may not be `allowed`.
@@ -39,6 +44,7 @@ class VerifiedCut(msgspec.Struct, frozen=True, omit_defaults=True):
     samples_s: tuple[Seconds, ...]
     output_error: float
     allowed: bool = True
+    micro_batches: int = 1
 
     @property
     def error(self) -> float:
@@ -51,10 +57,12 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
 
     `regret` is how much slower the chosen cut was than the cut named `fastest`, as a fraction,
     when the finalists were timed again in turns; without `rivals` there were none, and it is 0.
-    `emulated` says that the link was paced.
+    `emulated` says that the link was paced. Each cut's predicted and measured time is the plan's
+    `figure`.
     """
 
     FORMAT: ClassVar[str] = "verification"
+    VERSION: ClassVar[int] = 2
 
     model: str
     mode: Mode
@@ -64,6 +72,9 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
     cuts: tuple[VerifiedCut, ...]
     fastest: str
     regret: float
+    figure: Figure = "total_s"
+    batch_size: int | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def rivals(self) -> list[VerifiedCut]:
@@ -71,6 +82,13 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
         chosen_s = max((cut.measured_s for cut in self.cuts if cut.chosen), default=0.0)
         others = (cut for cut in self.cuts if cut.allowed and not cut.chosen)
         return [cut for cut in others if cut.measured_s < RIVAL_MARGIN * chosen_s]
+
+    @property
+    def gain_from_micro_batches(self) -> float | None:
+        """How many times as fast the chosen plan was as the fastest allowed one without them."""
+        chosen_s = [cut.measured_s for cut in self.cuts if cut.chosen and cut.micro_batches > 1]
+        whole_s = [cut.measured_s for cut in self.cuts if cut.allowed and cut.micro_batches == 1]
+        return min(whole_s) / chosen_s[0] if chosen_s and whole_s else None
 
     @property
     def median_error(self) -> float:
@@ -89,6 +107,6 @@ class Verification(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True)
             | {"predicted_s": cut.predicted_s, "measured_s": cut.measured_s, "error": cut.error}
             | {f"predicted_{part}": s for part, s in msgspec.structs.asdict(cut.predicted).items()}
             | {f"measured_{part}": s for part, s in msgspec.structs.asdict(cut.measured).items()}
-            | {"output_error": cut.output_error}
+            | {"output_error": cut.output_error, "figure": self.figure}
             for cut in self.cuts
         ]

@@ -12,6 +12,7 @@ from .api import (
     sweep,
 )
 from .batches import Batches
+from .changing_link import ChangingLink
 from .epochs import may_have_batch
 from .memory import MemoryModel
 from .planner import Planner

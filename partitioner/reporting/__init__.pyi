@@ -15,6 +15,8 @@ from .summaries import range_line as range_line
 from .summaries import rate_trace_lines as rate_trace_lines
 from .summaries import runners_up_table as runners_up_table
 from .summaries import sweep_lines as sweep_lines
-from .summaries import verification_lines as verification_lines
-from .summaries import verification_table as verification_table
 from .table import Table as Table
+from .verifications import replay_line as replay_line
+from .verifications import replay_table as replay_table
+from .verifications import verification_lines as verification_lines
+from .verifications import verification_table as verification_table

@@ -327,6 +327,7 @@ def verification(result: Verification, width_in: float) -> PaperFigure:
         axes.plot(predicted[forbidden], measured[forbidden], **CROSS)
     for which in "xy":
         logarithmic(axes, which, *ends)
-    axes.set(xlabel=f"Predicted step ({unit})", ylabel=f"Measured step ({unit})")
+    what = "time per frame" if result.figure == "step_s" else "step"
+    axes.set(xlabel=f"Predicted {what} ({unit})", ylabel=f"Measured {what} ({unit})")
     legend_above(figure, width_in, 3)
     return figure

@@ -23,8 +23,9 @@ from partitioner.reporting.latex import to_latex
 from partitioner.reporting.letters import Letters
 from partitioner.reporting.recipe import Recipe
 from partitioner.reporting.study import Study
-from partitioner.reporting.summaries import for_objective, verification_table
+from partitioner.reporting.summaries import for_objective
 from partitioner.reporting.table import Table, format_value
+from partitioner.reporting.verifications import verification_table
 
 RECIPE = "inputs.json"
 _SPEEDUP_ROWS = 42

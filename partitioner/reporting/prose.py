@@ -11,8 +11,8 @@ from partitioner.reporting import escapes
 from partitioner.reporting.calibration_methods import calibration_methods
 from partitioner.reporting.compression import change_cells
 from partitioner.reporting.study import Answer, Study
-from partitioner.reporting.summaries import verification_lines, verification_link
 from partitioner.reporting.table import Kind, format_value
+from partitioner.reporting.verifications import verification_lines, verification_link
 
 
 def methods(studies: list[Study]) -> str:
@@ -72,7 +72,8 @@ def unlike_the_rest(result: Verification, studies: list[Study]) -> list[str]:
     """A sentence, unless the report's profiles and options give the plan that was verified."""
     chosen = [(cut.device_nodes, cut.predicted_s) for cut in result.cuts if cut.chosen]
     for plan in filter(None, (study.problem.best_if_any(result.link) for study in studies)):
-        if any(n == plan.device_nodes and math.isclose(s, plan.total_s) for n, s in chosen):
+        planned_s = getattr(plan, result.figure)
+        if any(n == plan.device_nodes and math.isclose(s, planned_s) for n, s in chosen):
             return []
     return ["That run had other profiles, scales or options than the other results here."]
 

@@ -1,13 +1,11 @@
-"""Plans, sweeps and verifications as tables and as text."""
+"""Plans and sweeps as tables and as text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from partitioner.core.link import Link
 from partitioner.core.options import Options
 from partitioner.core.plan import Plan, RateTracePlan, RunnerUp, Sweep
-from partitioner.core.profile import LARGE_DRIFT
 from partitioner.core.units import format_bytes, format_number, format_rate, format_seconds
-from partitioner.core.verification import Verification
 from partitioner.reporting.compression import CHANGE, CODEC, change_sentence
 from partitioner.reporting.table import Column, Table, format_value, short_number
 
@@ -89,62 +87,6 @@ def _remark(plan: Plan) -> str:
     if plan.gap:
         said.append(f"gap {plan.gap:.2%} ({plan.status})")
     return "; ".join(said)
-
-
-def verification_table(result: Verification) -> Table:
-    """Predicted against measured, in all and by part."""
-    columns = [
-        Column("cut", "Cut"),
-        Column("predicted_s", "Predicted", "seconds"),
-        Column("measured_s", "Measured", "seconds"),
-        Column("error", "Error", "percent"),
-    ]
-    for part, title in (("device", "Dev."), ("transfer", "Link"), ("server", "Srv.")):
-        columns += [
-            Column(f"predicted_{part}_s", f"{title} P", "seconds"),
-            Column(f"measured_{part}_s", f"{title} M", "seconds"),
-        ]
-    rows = result.rows()
-    for row in rows:
-        if row["chosen"]:
-            row["cut"] += " (chosen)"
-        if not row["allowed"]:
-            row["cut"] += " (not allowed)"
-    caption = f"Predicted (P) against measured (M) step time. {verification_link(result)}"
-    return Table(caption, [*columns, Column("output_error", "Output diff.", "small")], rows)
-
-
-def verification_link(result: Verification) -> str:
-    """One sentence on the link that was used."""
-    kind = "emulated, by pacing a connection" if result.emulated else "real"
-    return f"The link was {kind}: {result.link.describe()}."
-
-
-def verification_lines(result: Verification) -> list[str]:
-    """The verdict."""
-    fastest = "the fastest" if all(cut.allowed for cut in result.cuts) else "the fastest allowed"
-    if result.regret:
-        ranking = (
-            f"Timed again in turns, the chosen cut was {result.regret:.1%} slower than {fastest}, "
-            f"{result.fastest}."
-        )
-    elif result.rivals:
-        ranking = f"Timed again in turns, the chosen cut was {fastest}."
-    elif sum(cut.allowed for cut in result.cuts) > 1:
-        ranking = f"Of the cuts that were run, the chosen one was clearly {fastest}."
-    else:
-        ranking = "No other allowed cut was run."
-    return [
-        f"The prediction was off by a median {result.median_error:.1%}, and at worst by "
-        f"{result.worst_error:.1%}.",
-        ranking,
-        *(
-            f"All on the device, which uses no link, was itself off by {abs(cut.error):.1%}: the "
-            "device did not run as it did when it was profiled."
-            for cut in result.cuts
-            if not cut.predicted.server_s and abs(cut.error) > LARGE_DRIFT
-        ),
-    ]
 
 
 def source_lines(plan: Plan) -> list[str]:

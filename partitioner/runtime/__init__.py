@@ -2,6 +2,7 @@
 
 from .agreement import weights_summary
 from .client.client import Client
+from .client.menu import Menu
 from .client.plans import coder_for
 from .client.remote import RemoteModel, connect
 from .coding import LOSSLESS, Coder, own_codecs, with_discarded, without_discarded

@@ -1,3 +1,4 @@
-"""Emulated links, and plans checked by running them."""
+"""Plans checked by running them."""
 
 from .api import verify
+from .replay import verify_trace

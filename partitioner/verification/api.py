@@ -1,27 +1,19 @@
 """Running cuts for real, and setting what they took beside what was predicted."""
 
-import itertools
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from partitioner.core.differences import difference
-from partitioner.core.errors import PartitionerError
+from partitioner.core.errors import PartitionerError, some_of
 from partitioner.core.files import PathLike
 from partitioner.core.link import Link, as_link
 from partitioner.core.plan import Plan
-from partitioner.core.profile import Machine, Profile
-from partitioner.core.verification import Verification
-from partitioner.hardware import choose_device, describe_machine, set_threads
-from partitioner.introspection.places import detached_copy
+from partitioner.core.profile import Profile
+from partitioner.core.verification import Figure, Verification
 from partitioner.introspection.sandbox import Sandbox
-from partitioner.introspection.templates import tensors_in
 from partitioner.planning import Planner, Problem
 from partitioner.profiling import ProgressLine
-from partitioner.runtime import TracedWorkload
-from partitioner.verification.bench import MOST_REPEATS, Bench, check_hardware
-from partitioner.verification.local_server import emulated
-from partitioner.workloads import Call, Workload, calls_in, import_codec, move_modules, workload
+from partitioner.verification.bench import Bench
+from partitioner.verification.testbed import Testbed, at_planned_batch
 
 
 def verify(
@@ -47,50 +39,35 @@ def verify(
     another process here and `link` is emulated. With one, `link` describes the real link.
     Steps run on `data`, as `calibrate` takes it, or else on the example.
     `codecs` are the user's own that a calibration has measured, each as `file.py:name`.
+
+    For the objective `throughput`, inference is timed as a stream. The batch and the micro-batches
+    are the plan's, and the best plan without micro-batches then runs too.
     """
-    if not isinstance(model, str):
-        raise PartitionerError("verify builds the model by name: model='file.py:name'.")
     link = as_link(link)
-    problem = Planner(device, server, **options).problem
-    own, other = _check_verifiable(problem)
+    problem = Planner(device, server, **options).problem_at(link)
     if (repeats is not None and repeats < 1) or (cuts or 0) < 0:
         raise PartitionerError("Give at least 1 repeat, and no negative number of cuts.")
-    if problem.calibration and data is None:
-        raise PartitionerError(
-            "What a codec sends depends on the values, and the example's are random. Give --data "
-            "like the calibration's."
-        )
-    own_codecs = list(map(import_codec, codecs))
-    best = problem.best(link)
-    plans = _candidates(problem, best, cuts, allowed_only=remote is not None)
     with Sandbox() as stack:
         say = stack.enter_context(ProgressLine("verify", shown=progress))
-        set_threads(own.threads)
-        here = choose_device(own.device)
-        check_hardware("device", own, describe_machine(here))
-        traced = TracedWorkload(workload(model, **model_options or {}), here)
-        move_modules(traced.work, here)
-        if found := difference(traced.in_mode(device.mode).program.graph, problem.cost.graph):
-            raise PartitionerError(
-                f"{model} differs from the profiles in {found.what}: it has {found.one}, and they "
-                f"have {found.other}. Give the model options that were used for profiling."
-            )
-        examples = _examples(traced.work, data)
-        if (address := remote) is None:
+        model_options = at_planned_batch(model_options, device, problem)
+        testbed = Testbed(problem, model, model_options, data, codecs)
+        best = problem.best(link)
+        plans = _candidates(problem, best, cuts, allowed_only=remote is not None)
+        if remote is None:
             say("starting a server")
-            token = secrets.token_urlsafe(24)
-            tls_ca = None
-            address = stack.enter_context(
-                emulated(model, model_options or {}, codecs, other, link, token)
-            )
-        access = {"token": token, "tls_ca": tls_ca}
-        bench = Bench(traced, other, address, access, repeats, own_codecs, examples)
+            stack.enter_context(testbed.start_server(link))
+        else:
+            testbed.use_server(remote, token, tls_ca)
+        figure, notes = _figure(best, testbed)
+        bench = Bench(testbed, figure, repeats)
         results = []
         for number, plan in enumerate(plans, 1):
             say(f"cut {number} of {len(plans)}, {plan.label}")
             results.append(bench.measure(plan, best))
         say("finalists")
         fastest, regret = bench.play_off(plans, results)
+    for reason, labels in bench.refusals.items():
+        notes.append(f"A real client would be refused for {some_of(labels)}. {reason}")
     return Verification(
         model=device.model,
         mode=device.mode,
@@ -100,45 +77,25 @@ def verify(
         cuts=tuple(results),
         fastest=fastest,
         regret=regret,
+        figure=figure,
+        batch_size=best.batch_size,
+        notes=tuple(notes),
     )
 
 
-def _check_verifiable(problem: Problem) -> tuple[Machine, Machine]:
-    if problem.edge or problem.options.input_bytes:
-        raise PartitionerError(
-            "verify runs one server and sends tensors, so it takes no --edge or --input-size."
-        )
-    machines = []
-    for side, profile in problem.cost.profiles.items():
-        if profile.real_machine is None:
-            raise PartitionerError(
-                f"The {side}'s profile is {profile.describe()}, so no machine here takes those "
-                "times. verify needs unscaled profiles, measured on the machines that it runs on."
-            )
-        machines.append(profile.real_machine)
-    return machines[0], machines[1]
-
-
-def _examples(work: Workload, data: Iterable[Any] | PathLike | None) -> list[Any]:
-    """The first few calls with the example's shapes, which are the ones that were predicted."""
-    if data is None:
-        return [(work.args, work.kwargs, work.labels)]
-
-    def shapes(call: Call | Workload) -> list[Any]:
-        return [tensor.shape for tensor in tensors_in((call.args, call.kwargs))]
-
-    calls = itertools.islice(calls_in(work, data), 10 * MOST_REPEATS)
-    fitting = itertools.islice((c for c in calls if shapes(c) == shapes(work)), MOST_REPEATS)
-    examples = [
-        detached_copy((c.args, c.kwargs, work.labels if c.labels is None else c.labels))
-        for c in fitting
-    ]
-    if not examples:
-        raise PartitionerError(
-            "None of the data's first batches has the shapes that were profiled. Give batches of "
-            "at least the example's size, with samples of its size."
-        )
-    return examples
+def _figure(best: Plan, testbed: Testbed) -> tuple[Figure, list[str]]:
+    """Which of a plan's figures to check, and a note if that is not the one that was asked for."""
+    if best.options.objective != "throughput":
+        return "total_s", []
+    if best.mode == "training":
+        reason = "A training step needs the weights of the last, so steps cannot overlap"
+    elif best.options.clients > 1:
+        reason = f"One client ran, where the plan is for {best.options.clients}"
+    elif testbed.has_state:
+        reason = "The model keeps state between calls, so its frames cannot overlap"
+    else:
+        return "step_s", []
+    return "total_s", [f"{reason}. The times are those of single steps, and not of a stream."]
 
 
 def _candidates(
@@ -153,8 +110,14 @@ def _candidates(
     unsplit = [plan for plan in points if not plan.is_split and not plan.violations]
     if not allowed_only:
         unsplit = list(problem.unsplit_plans(best.link).values())
+    sequential = problem.sequential
+    others = [sequential.best_if_any(best.link)] if best.micro_batches > 1 else []
     if problem.calibration:
-        others = (problem.uncompressed_plan(best.link), problem.compressed_input_plan(best.link))
-        unsplit += [plan for plan in others if plan and not (allowed_only and plan.violations)]
-    distinct = {(plan.device_nodes, plan.codec): plan for plan in (*unsplit, *inner, best)}
+        others += [
+            sequential.uncompressed_plan(best.link),
+            problem.compressed_input_plan(best.link),
+        ]
+    baselines = [plan for plan in others if plan and not (allowed_only and plan.violations)]
+    plans = (*unsplit, *baselines, *inner, best)
+    distinct = {(plan.device_nodes, plan.codec, plan.micro_batches): plan for plan in plans}
     return sorted(distinct.values(), key=lambda plan: len(plan.device_nodes))

@@ -1,105 +1,77 @@
 """Timing the steps of a cut over a connection."""
 
+import itertools
+import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
-from partitioner.core.profile import Machine
-from partitioner.core.verification import RIVAL_MARGIN, Parts, VerifiedCut
-from partitioner.introspection.modes import switch
-from partitioner.introspection.modules import wrapped
+from partitioner.core.verification import RIVAL_MARGIN, Figure, Parts, VerifiedCut
 from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
 from partitioner.introspection.templates import tensors_in
-from partitioner.runtime import Client, TracedWorkload, coder_for
-from partitioner.wire import Codec, Connection
-from partitioner.workloads import place
+from partitioner.runtime import Client
+from partitioner.verification.testbed import Testbed
+from partitioner.wire import NoAnswer
 
 _WARMUP_STEPS = 2
 # The chosen cut is timed again beside at most two others, if they came close to it.
 _RIVALS = 2
+_RIVAL_STREAMS = 3
 # Noise is a smaller part of a long step, which therefore needs fewer samples.
 _FEWEST_REPEATS = 3
-MOST_REPEATS = 15
+_MOST_REPEATS = 15
 _SECONDS_FOR_A_CUT = 2.0
-
-
-def check_hardware(side: str, profiled: Machine, present: Machine) -> None:
-    def hardware(machine: Machine) -> str:
-        return f"{machine.describe()} ({machine.cores} cores)"
-
-    if hardware(profiled) != hardware(present):
-        raise PartitionerError(
-            f"The {side}'s profile is from other hardware: {hardware(profiled)}, where the {side} "
-            f"now is {hardware(present)}. Profile it again there."
-        )
+# A stream's outputs may come in bunches, so one sample is the mean of a few frames.
+_FRAMES_IN_A_SAMPLE = 3
+_MOST_FILLING_FRAMES = 33
 
 
 class Bench:
     """Steps run with a learning rate of 0, so that every cut meets the same weights.
 
-    Each cut takes the same `examples` in turn: args, kwargs and labels. The first one's output is
-    compared with the unsplit model's.
+    Each cut takes the testbed's examples in turn. The first one's output is compared with the
+    unsplit model's. `figure` is the one of each plan that is checked. `refusals` has, by its
+    reason, each cut that `connect` would refuse.
     """
 
-    def __init__(
-        self,
-        traced: TracedWorkload,
-        server: Machine,
-        address: str,
-        access: dict[str, Any],
-        repeats: int | None,
-        codecs: Sequence[Codec],
-        examples: Sequence[Any],
-    ) -> None:
-        self._codecs = codecs
-        self._traced = traced
-        self._server = server
+    def __init__(self, testbed: Testbed, figure: Figure, repeats: int | None) -> None:
+        self._testbed = testbed
+        self._figure = figure
         self._repeats = repeats
-        self._address = address
-        self._access = access
-        work = traced.work
-
-        def run_unsplit(placed: Any) -> None:
-            self._examples = placed
-            args, kwargs, _ = detached_copy(placed[0])
-            self._expected = tensors_in(work.returned(work.model(*args, **kwargs)))
-
-        with Sandbox(work.model) as sandbox, torch.no_grad():
-            switch(work.model, sandbox, training=False)
-            # As in a trace, wrappers are passed over: DataParallel would scatter over every GPU.
-            for module in work.model.modules():
-                if (inner := wrapped(module)) is not None:
-                    vars(module)["forward"] = inner
-            place(list(examples), traced.device, run_unsplit)
+        self.refusals: dict[str, list[str]] = {}
 
     def measure(self, plan: Plan, best: Plan) -> VerifiedCut:
-        with self._connected([plan]) as (client,):
-            output = tensors_in(client.infer(*detached_copy(self._examples[0])[:2]))
+        with self._connected(plan) as client:
+            output = tensors_in(client.infer(*detached_copy(self._testbed.examples[0])[:2]))
             for _ in range(1 if plan.total_s > _SECONDS_FOR_A_CUT else _WARMUP_STEPS):
                 self._step(client, plan, 0)
-            samples_s = np.array([self._step(client, plan, k) for k in range(self._count(plan))])
-        total_s, *parts_s = np.median(samples_s, axis=0).tolist()
+            steps_s = np.array([self._step(client, plan, k) for k in range(self._count(plan))])
+            measured_s, *parts_s = np.median(steps_s, axis=0).tolist()
+            samples_s = steps_s[:, 0].tolist()
+            if self._figure == "step_s":
+                samples_s = self._stream(client, plan, self._count(plan))
+                measured_s = statistics.fmean(samples_s)
         return VerifiedCut(
             plan.label,
             plan.device_nodes,
             plan.runs_like(best),
-            plan.total_s,
-            total_s,
-            Parts(plan.device_s, plan.transfer_s, plan.server_s),
+            getattr(plan, self._figure),
+            measured_s,
+            _predicted_parts(plan),
             Parts(*parts_s),
-            tuple(samples_s[:, 0].tolist()),
-            max(map(_difference, output, self._expected), default=0.0),
+            tuple(samples_s),
+            max(map(_difference, output, self._testbed.expected), default=0.0),
             # All on the server is priced without the U shape that private labels call for.
             not plan.violations and (len(plan.stages) == len(best.stages) or not plan.server_s),
+            plan.micro_batches,
         )
 
     def play_off(self, plans: list[Plan], results: list[VerifiedCut]) -> tuple[str, float]:
@@ -116,46 +88,45 @@ class Bench:
         finalists = [best, *rivals[:_RIVALS]]
         if not rivals:
             return best.label, 0.0
-        with self._connected(finalists) as clients:
-            turns = list(zip(clients, finalists, strict=True))
-            rounds_s = [
-                [self._step(*turn, k)[0] for turn in turns]
-                for k in range(1 + 2 * self._count(best))
-            ]
-        times_s = [statistics.median(column) for column in zip(*rounds_s[1:], strict=True)]
+        rounds = _RIVAL_STREAMS if self._figure == "step_s" else 2 * self._count(best)
+        with Sandbox(self._testbed.traced.work.model), ExitStack() as stack:
+            turns = [(self._join(stack, plan, real=False), plan) for plan in finalists]
+            for turn in turns:
+                self._step(*turn, 0)
+            rounds_s = [[self._turn_s(*turn, k + 1) for turn in turns] for k in range(rounds)]
+        times_s = [statistics.median(column) for column in zip(*rounds_s, strict=True)]
         return finalists[times_s.index(min(times_s))].label, times_s[0] / min(times_s) - 1
+
+    def _turn_s(self, client: Client, plan: Plan, number: int) -> float:
+        if self._figure == "total_s":
+            return self._step(client, plan, number)[0]
+        samples = math.ceil(self._count(plan) / _RIVAL_STREAMS)
+        return statistics.fmean(self._stream(client, plan, samples))
 
     def _count(self, plan: Plan) -> int:
         affordable = int(_SECONDS_FOR_A_CUT / max(plan.total_s, 1e-6))
-        return self._repeats or min(MOST_REPEATS, max(_FEWEST_REPEATS, affordable))
+        return self._repeats or min(_MOST_REPEATS, max(_FEWEST_REPEATS, affordable))
 
     @contextmanager
-    def _connected(self, plans: list[Plan]) -> Iterator[list[Client]]:
-        with Sandbox(self._traced.work.model), ExitStack() as stack:
-            clients = []
-            for plan in plans:
-                line = Connection(self._address, timeout=60 + 10 * plan.total_s, **self._access)
-                stack.callback(line.close)
-                client = Client(
-                    self._traced,
-                    line,
-                    plan,
-                    plan.mode,
-                    coder_for(plan, own=self._codecs),
-                    keep=False,
-                )
-                clients.append(stack.enter_context(closing(client)))
-                check_hardware("server", self._server, client.server_machine)
-            yield clients
+    def _connected(self, plan: Plan) -> Iterator[Client]:
+        """A real client if possible. In training, one would leave a tail on another's server."""
+        with Sandbox(self._testbed.traced.work.model), ExitStack() as stack:
+            real = plan.mode == "inference" or self._testbed.is_local
+            try:
+                client = self._join(stack, plan, real=real)
+            except PartitionerError as refusal:
+                if not real or isinstance(refusal, NoAnswer):
+                    raise
+                client = self._join(stack, plan, real=False)
+                self.refusals.setdefault(str(refusal), []).append(plan.label)
+            yield client
+
+    def _join(self, stack: ExitStack, plan: Plan, *, real: bool) -> Client:
+        return stack.enter_context(self._testbed.client(plan, 60 + 10 * plan.total_s, real=real))
 
     def _step(self, client: Client, plan: Plan, number: int) -> tuple[float, float, float, float]:
         """The total, and its parts on the device, in transfer and on the server."""
-        # The model may write to its arguments, and every step must meet the same ones.
-        writes = any(
-            s.kind == "argument" for s in self._traced.in_mode(plan.mode).program.graph.states
-        )
-        example = self._examples[number % len(self._examples)]
-        args, kwargs, labels = detached_copy(example) if writes else example
+        args, kwargs, labels = self._testbed.example(number)
         start_s = time.perf_counter()
         if plan.mode == "training":
             client.step(args, kwargs, labels, lr=0.0)
@@ -165,6 +136,27 @@ class Bench:
         assert client.last_call
         record = replace(client.last_call, total_s=total_s)
         return total_s, record.device_s, record.transfer_s, record.server_s
+
+    def _stream(self, client: Client, plan: Plan, samples: int) -> list[float]:
+        """Samples of the time from one output to the next, while the pipeline is full.
+
+        The frames with which it fills, and those with which it empties, are run but not counted.
+        """
+        under_way = math.ceil(plan.total_s / max(plan.step_s, 1e-6))
+        filling = min(under_way + 1, _MOST_FILLING_FRAMES)
+        counted = samples * _FRAMES_IN_A_SAMPLE
+        frames = map(self._testbed.frame, range(filling + counted + filling))
+        ends_s = [time.perf_counter() for _ in client.map(frames)]
+        marks_s = ends_s[filling - 1 : filling + counted : _FRAMES_IN_A_SAMPLE]
+        return [(end - start) / _FRAMES_IN_A_SAMPLE for start, end in itertools.pairwise(marks_s)]
+
+
+def _predicted_parts(plan: Plan) -> Parts:
+    """Micro-batches overlap, and then only what is left of the total counts as transfer."""
+    if plan.micro_batches == 1:
+        return Parts(plan.device_s, plan.transfer_s, plan.server_s)
+    rest_s = max(0.0, plan.total_s - plan.device_s - plan.server_s)
+    return Parts(plan.device_s, rest_s, plan.server_s)
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor) -> float:

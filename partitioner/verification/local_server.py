@@ -15,6 +15,8 @@ from partitioner.core.link import Link
 from partitioner.core.profile import Machine
 from partitioner.wire import PacedLink
 
+MOST_CLIENTS = 32
+
 
 class Recipe(msgspec.Struct):
     """The arguments of `workload`, and those of `Server`."""
@@ -33,15 +35,16 @@ def emulated(
     machine: Machine,
     link: Link,
     token: str,
-) -> Iterator[str]:
-    """An address that leads, as slowly as `link`, to a new server that is set up like `machine`."""
+) -> Iterator[PacedLink]:
+    """An emulated `link` to a new server that is set up like `machine`."""
     settings = {"device": machine.device, "threads": machine.threads, "max_message": "2GB"}
+    settings["max_clients"] = MOST_CLIENTS
     with (
         tempfile.TemporaryDirectory() as folder,
         _started(model, options, codecs, save_to=folder, token=token, **settings) as address,
         closing(PacedLink(address, link)) as paced,
     ):
-        yield paced.address
+        yield paced
 
 
 @contextmanager

@@ -54,7 +54,12 @@ class PacedLink:
         ratio = 1.0 if downlink else self._link.downlink_bps / self._link.uplink_bps
         downlink = downlink or uplink
         lap_s = min(sum(uplink.durations_s), sum(downlink.durations_s))
-        self._rates = (_first(uplink, lap_s, 1.0), _first(downlink, lap_s, ratio))
+        up = uplink.part(0.0, lap_s)
+        down = downlink.part(0.0, lap_s)
+        self._rates = (
+            (up.durations_s, up.rates_bps),
+            (down.durations_s, [ratio * rate_bps for rate_bps in down.rates_bps]),
+        )
         self.restart()
 
     def restart(self, position_s: float = 0.0) -> None:
@@ -78,21 +83,6 @@ class PacedLink:
     def close(self) -> None:
         """Break every connection, and take no more."""
         self._end()
-
-
-def _first(trace: RateTrace, lap_s: float, factor: float) -> tuple[list[float], list[float]]:
-    """The durations, and the rates times `factor`, of a rate trace's first `lap_s`."""
-    durations_s = []
-    rates_bps = []
-    start_s = 0.0
-    for duration_s, rate_bps in zip(trace.durations_s, trace.rates_bps, strict=True):
-        if start_s < lap_s:
-            durations_s.append(min(duration_s, lap_s - start_s))
-            rates_bps.append(factor * rate_bps)
-        start_s += duration_s
-    if not any(rates_bps):
-        raise PartitionerError("One trace has a rate of 0 for as long as the other lasts.")
-    return durations_s, rates_bps
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

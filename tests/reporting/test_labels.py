@@ -10,7 +10,8 @@ import partitioner as pt
 from partitioner.core.units import format_bytes
 from partitioner.reporting.api import remake
 from partitioner.reporting.study import link_names
-from partitioner.reporting.summaries import sweep_lines, verification_lines
+from partitioner.reporting.summaries import sweep_lines
+from partitioner.reporting.verifications import verification_lines
 
 STORED = Path(__file__).parents[1] / "stored"
 ALEXNET = "epyc-2-threads/alexnet-training-b8"

@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -13,9 +14,13 @@ from torch import nn
 import partitioner as pt
 from partitioner.execution.messages import decode
 from partitioner.profiling import profiler
+from partitioner.reporting import verification_lines
+from partitioner.runtime import Client, Coder
 from partitioner.runtime.client import errands
+from partitioner.runtime.client.changes import ModelWatch
+from partitioner.runtime.protocol import Run
 from partitioner.runtime.server import session
-from partitioner.verification import api, bench, local_server
+from partitioner.verification import bench, local_server
 from partitioner.wire import PacedLink
 from partitioner.wire.connection import Connection
 from tests.profiling.test_timing import Costly, Host
@@ -89,6 +94,7 @@ def testbed(monkeypatch, tmp_path):
     2       16 s            4 s             100 B
     """
     bed = FakeTestbed()
+    bed.folder = tmp_path
     real_call = Connection.call
 
     def build():
@@ -103,7 +109,7 @@ def testbed(monkeypatch, tmp_path):
     @contextmanager
     def in_this_process(model, options, codecs, machine, link, token):
         with pt.Server(build(), device="cpu", token=token, save_to=tmp_path) as server:
-            yield server.address
+            yield server
 
     monkeypatch.setitem(sys.modules, "narrowing", SimpleNamespace(build=build, __spec__=None))
     for module in (profiler, errands, session):
@@ -111,7 +117,7 @@ def testbed(monkeypatch, tmp_path):
     monkeypatch.setattr(profiler, "measure_wire", lambda *_: None)
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: bed.now_s))
     monkeypatch.setattr(Connection, "call", call)
-    monkeypatch.setattr(api, "emulated", in_this_process)
+    monkeypatch.setattr("partitioner.verification.testbed.emulated", in_this_process)
     return bed
 
 
@@ -179,6 +185,63 @@ def test_a_server_that_computes_wrongly_shows_in_the_output_error(testbed):
     assert errors == pytest.approx([1.1**3 - 1, 1.1**2 - 1, 0.1, 0], abs=1e-6)
 
 
+def test_a_real_client_is_timed_and_a_cut_that_it_would_refuse_still_is(testbed, monkeypatch):
+    profiles = profiles_on(testbed, "training")
+    plain = verify(profiles)
+    monkeypatch.setattr(ModelWatch, "check", lambda *_, **__: testbed.work(7.0))
+    checked = verify(profiles)
+    for one, other in zip(plain.cuts, checked.cuts, strict=True):
+        assert other.measured_s - one.measured_s == pytest.approx(7)
+    assert not checked.notes and not list(testbed.folder.iterdir())
+
+    def refuse(*_):
+        raise pt.PartitionerError("It is too large.")
+
+    monkeypatch.setattr("partitioner.runtime.client.client.check_plan", refuse)
+    refused = verify(profiles)
+    assert [c.measured_s for c in refused.cuts] == pytest.approx([c.measured_s for c in plain.cuts])
+    assert verification_lines(refused)[-1] == (
+        "A real client would be refused for all on the server and 4 more. It is too large."
+    )
+
+
+def test_a_stream_is_timed_only_while_its_pipeline_is_full(testbed, monkeypatch):
+    """A pipeline whose slowest part is 10% slower than planned, and whose ends are uneven."""
+    profiles = profiles_on(testbed, "inference")
+    plans = {plan.label: plan for plan in pt.plan_all(*profiles, CLAIMED)}
+
+    def stream(client, frames):
+        plan, frames = plans[client.last_call.cut], list(frames)
+        under_way = math.ceil(plan.total_s / plan.step_s)
+        for number, _ in enumerate(frames):
+            is_steady = under_way <= number < len(frames) - under_way
+            testbed.now_s += 1.1 * plan.step_s if is_steady else STALL_S
+            yield None
+
+    monkeypatch.setattr(Client, "map", stream)
+    result = verify(profiles, objective="throughput")
+    assert result.figure == "step_s" and not result.notes
+    assert [cut.predicted_s for cut in result.cuts] == pytest.approx([5, 4.5, 4, 20])
+    assert [cut.measured_s for cut in result.cuts] == pytest.approx([5.5, 4.95, 4.4, 22])
+    assert astuple(result.cuts[1].measured) == pytest.approx((2, 1.55, 4.5))
+    assert (result.fastest, result.regret) == ("after 1", 0)
+    report = pt.report(*profiles, CLAIMED, objective="throughput", verifications=[result])
+    caption = report.tables["verification"].caption
+    assert "each frame of a stream" in caption and "other profiles" not in caption
+
+
+@pytest.mark.parametrize(
+    ("mode", "clients", "reason"),
+    [("training", 1, "steps cannot overlap"), ("inference", 3, "One client ran")],
+)
+def test_what_cannot_be_a_stream_is_timed_in_single_steps_and_says_so(
+    testbed, mode, clients, reason
+):
+    result = verify(profiles_on(testbed, mode), objective="throughput", clients=clients)
+    assert result.figure == "total_s" and reason in verification_lines(result)[-1]
+    assert result.worst_error == pytest.approx(0, abs=1e-9)
+
+
 @pytest.fixture(scope="module")
 def profile():
     work = pt.workload("residual-learning", inputs="2x1x16x16")
@@ -221,6 +284,63 @@ def test_verify_runs_the_best_cut_and_both_baselines_and_reports_them(
     verified = [pt.load(tmp_path / "v.json")]
     what_if = pt.report(profile.scaled(9), profile, "wifi", verifications=verified)
     assert "other profiles" in what_if.tables["verification"].caption
+
+
+def test_the_command_runs_a_real_stream_and_saves_which_figure_it_checked(cli, tmp_path):
+    work = pt.workload("residual-learning", inputs="2x1x16x16")
+    pt.profile(work, mode="inference", repeats=2, device="cpu").save(path := tmp_path / "cpu.json")
+    question = [path, path, "--uplink=2Mbps", "--rtt=20ms", "--objective=throughput", *MODEL]
+    done = cli("verify", *question, "--repeats=2", "--cuts=0", "-o", tmp_path / "v.json")
+    assert "for each frame of a stream" in done.out, done.err
+    result = pt.load(tmp_path / "v.json")
+    assert result.figure == result.rows()[0]["figure"] == "step_s"
+    remote = result.cuts[0]
+    assert remote.predicted_s == pytest.approx(8 * 2048 / 2e6)
+    assert len(remote.samples_s) == 2 and remote.output_error < 1e-5
+
+
+PER_SAMPLE = """
+import torch, partitioner as pt
+from torch import nn
+
+def build():
+    layers = [nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 16), nn.ReLU(), nn.Linear(16, 4)]
+    return pt.Workload(nn.Sequential(*layers), torch.randn(2, 64))
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "batch_size", "count"), [("training", 6, 3), ("inference", "auto", "auto")]
+)
+def test_the_plans_batch_and_micro_batches_are_what_runs(
+    mode, batch_size, count, tmp_path, monkeypatch
+):
+    (tmp_path / "net.py").write_text(PER_SAMPLE)
+    model = f"{tmp_path / 'net.py'}:build"
+    own = pt.profile(pt.workload(model), mode=mode, batch_sizes=[1, 8], repeats=2, device="cpu")
+    options = {"batch_size": batch_size, "micro_batches": count, "pin": {"4": "server"}}
+    question = (own, own, pt.Link("2Mbps", rtt="2ms"))
+    plan = pt.plan(*question, **options)
+    sent, request = Counter(), Coder.request
+
+    def counted(coder, division, header, tensors):
+        if isinstance(header, Run):
+            sent.update(len(tensor) for tensor in tensors.values())
+        return request(coder, division, header, tensors)
+
+    monkeypatch.setattr(Coder, "request", counted)
+    result = pt.verify(*question, model=model, cuts=0, repeats=1, **options)
+    (chosen,) = (cut for cut in result.cuts if cut.chosen)
+    assert (chosen.name, chosen.predicted_s) == (plan.label, plan.total_s)
+    assert (result.batch_size, chosen.micro_batches) == (plan.batch_size, plan.micro_batches)
+    assert set(sent) == {plan.batch_size, plan.batch_size // plan.micro_batches}
+    assert max(cut.output_error for cut in result.cuts) < 1e-5
+    if plan.micro_batches > 1:
+        whole = [cut for cut in result.cuts if cut.allowed and cut.micro_batches == 1]
+        assert plan.baselines.sequential_s in [cut.predicted_s for cut in whole]
+        assert "without micro-batches" in " ".join(verification_lines(result))
+    result.save(tmp_path / "v.json")
+    assert pt.load(tmp_path / "v.json") == result
 
 
 def test_a_real_server_gets_no_cut_that_would_leak(profile):

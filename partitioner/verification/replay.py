@@ -1,0 +1,172 @@
+"""Running clients for real along a rate trace."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from partitioner.core.errors import PartitionerError
+from partitioner.core.files import PathLike
+from partitioner.core.link import Link, Radio, RateTrace
+from partitioner.core.profile import Profile
+from partitioner.core.replay import Replay, ReplayedClient, ReplayedFrame
+from partitioner.core.units import format_seconds, parse_seconds
+from partitioner.introspection.sandbox import Sandbox
+from partitioner.planning import ChangingLink, Planner
+from partitioner.profiling import ProgressLine
+from partitioner.runtime import Client, Menu
+from partitioner.verification.foresight import Foresight, allowed_plans
+from partitioner.verification.testbed import Testbed, at_planned_batch
+from partitioner.wire import PacedLink
+
+_DEFAULT_DURATION_S = 60.0
+_LONGEST_S = 86_400.0
+_WARMUP_FRAMES = 3
+_QUICK_LINK = Link("1Gbps")
+
+
+def verify_trace(
+    device: Profile,
+    server: Profile,
+    uplink: RateTrace,
+    downlink: RateTrace | None = None,
+    *,
+    model: str,
+    model_options: Mapping[str, Any] | None = None,
+    rtt: str | float = 0.0,
+    downlink_ratio: float = 1.0,
+    radio: Radio | None = None,
+    start: str | float = 0.0,
+    duration: str | float | None = None,
+    data: Iterable[Any] | PathLike | None = None,
+    codecs: Sequence[str] = (),
+    progress: bool | None = None,
+    **options: Any,
+) -> Replay:
+    """Run three inference clients in turn, each on the rate trace's `duration` from `start` on.
+
+    One follows its link, one keeps the best fixed cut for that part of the rate trace, and one
+    knows the rates ahead. `duration` defaults to the rest of the rate trace, or 60 s if that is
+    less. The other arguments are those of `plan_trace` and `verify`.
+    """
+    planner = Planner(device, server, **options)
+    if device.mode != "inference" or planner.problem.options.objective != "latency":
+        raise PartitionerError(
+            "A replay measures the latency of inference. Give inference profiles, and no other "
+            "objective."
+        )
+    start_s = parse_seconds(start)
+    uplink, downlink = _part(uplink, downlink, start_s, duration)
+    fixed = planner.plan_trace(
+        uplink, downlink, rtt=rtt, downlink_ratio=downlink_ratio, radio=radio
+    ).fixed
+    menu = Menu(planner, radio)
+    changing = ChangingLink(uplink, downlink, downlink_ratio)
+    duration_s = changing.duration_s
+    mean = Link(changing.up.mean_bps, changing.down.mean_bps, rtt, radio=radio)
+    steady = Foresight([fixed], changing)
+    foresight = Foresight([fixed, *allowed_plans(planner.problem, mean)], changing)
+    with Sandbox() as stack:
+        say = stack.enter_context(ProgressLine("verify", shown=progress))
+        model_options = at_planned_batch(model_options, device, planner.problem)
+        testbed = Testbed(planner.problem, model, model_options, data, codecs)
+        if testbed.has_state:
+            raise PartitionerError(
+                f"{model} keeps state between calls, so its frames cannot each take another cut."
+            )
+        say("starting a server")
+        paced = stack.enter_context(testbed.start_server(mean))
+        track = _Track(testbed, paced, (uplink, downlink), mean)
+        say(f"client 1 of 3, following the link for {format_seconds(duration_s)}")
+        following = track.run_following(menu)
+        say(f"client 2 of 3, {fixed.label}")
+        kept = track.run_foreseeing(steady)
+        say("client 3 of 3, knowing the rates ahead")
+        foreseeing = track.run_foreseeing(foresight)
+    return Replay(
+        model=device.model,
+        start_s=start_s,
+        duration_s=duration_s,
+        mean_uplink_bps=mean.uplink_bps,
+        mean_downlink_bps=mean.downlink_bps,
+        rtt_s=mean.rtt_s,
+        following=ReplayedClient.of(following),
+        fixed=ReplayedClient.of(kept, steady.mean_s(duration_s)),
+        foreseeing=ReplayedClient.of(foreseeing, foresight.mean_s(duration_s)),
+    )
+
+
+def _part(
+    uplink: RateTrace, downlink: RateTrace | None, start_s: float, duration: str | float | None
+) -> tuple[RateTrace, RateTrace | None]:
+    whole_s = min(sum(way.durations_s) for way in (uplink, downlink or uplink))
+    rest_s = whole_s - start_s
+    duration_s = min(rest_s, _DEFAULT_DURATION_S) if duration is None else parse_seconds(duration)
+    # Durations that were added up may fall short of a round figure by their rounding.
+    if not 0 < duration_s <= rest_s + 1e-6:
+        raise PartitionerError(
+            f"The trace lasts {format_seconds(whole_s)}. Give a start, and a duration above 0, "
+            "that lie within it."
+        )
+    return uplink.part(start_s, duration_s), downlink and downlink.part(start_s, duration_s)
+
+
+class _Track:
+    """Each run has new connections, and begins at the start of the rate traces."""
+
+    def __init__(
+        self,
+        testbed: Testbed,
+        paced: PacedLink,
+        rates: tuple[RateTrace, RateTrace | None],
+        mean: Link,
+    ) -> None:
+        self._testbed = testbed
+        self._paced = paced
+        self._rates = rates
+        self._mean = mean
+
+    def run_following(self, menu: Menu) -> list[ReplayedFrame]:
+        """It connects and warms up at the mean rates, which are all that it knows at the start."""
+        self._paced.link = self._mean
+        with (
+            Sandbox(self._testbed.traced.work.model),
+            self._testbed.client(menu, _LONGEST_S, real=True) as client,
+        ):
+            self._warm_up(client)
+            return self._run(lambda _: client)
+
+    def run_foreseeing(self, foresight: Foresight) -> list[ReplayedFrame]:
+        """Each plan has a client that is connected and warm, so a move costs nothing."""
+        self._paced.link = _QUICK_LINK
+        with Sandbox(self._testbed.traced.work.model), ExitStack() as stack:
+            clients = []
+            for plan in foresight.plans:
+                client = stack.enter_context(self._testbed.client(plan, _LONGEST_S, real=True))
+                self._warm_up(client)
+                clients.append(client)
+            return self._run(lambda start_s: clients[foresight.choose(start_s)])
+
+    def _warm_up(self, client: Client) -> None:
+        for number in range(_WARMUP_FRAMES):
+            client.infer(*self._testbed.example(number)[:2])
+
+    def _run(self, choose: Callable[[float], Client]) -> list[ReplayedFrame]:
+        frames: list[ReplayedFrame] = []
+        duration_s = sum(self._rates[0].durations_s)
+        self._paced.link = self._mean
+        self._paced.replay(*self._rates)
+        try:
+            while (start_s := self._paced.position_s) < duration_s or not frames:
+                client = choose(start_s)
+                args, kwargs, _ = self._testbed.example(len(frames))
+                began_s = time.perf_counter()
+                client.infer(args, kwargs)
+                latency_s = time.perf_counter() - began_s
+                record = client.last_call
+                assert record
+                frames.append(ReplayedFrame(start_s, latency_s, record.cut, record.fell_back))
+        finally:
+            # A client that closes in an outage would wait for its end.
+            self._paced.link = _QUICK_LINK
+        return frames
