@@ -603,6 +603,14 @@ def test_an_argument_may_be_passed_by_name_or_by_position():
     assert_infers_alike(work, torch.randn(5, 4), input2=torch.randn(5, 4))
 
 
+def test_only_a_few_samples_of_a_large_example_are_run(monkeypatch):
+    sizes, linear = [], F.linear
+    monkeypatch.setattr(F, "linear", lambda x, *rest: sizes.append(len(x)) or linear(x, *rest))
+    work = pt.Workload(nn.Linear(4, CLASSES), (torch.ones(64, 4),), {}, classes(64), F.nll_loss)
+    assert Splitter(work, "training", CPU).coupling is None
+    assert max(sizes) == 3
+
+
 def test_what_cannot_be_divided_is_refused():
     def refused(work, message):
         with pytest.raises(pt.PartitionerError, match=message):

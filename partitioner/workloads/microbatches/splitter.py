@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -46,13 +47,17 @@ class Splitter:
         with collector_paused(), Sandbox(work.model, work.loss) as sandbox:
             sandbox.remember_random_state(device)
             enter_mode(work, mode, sandbox)
-            program = trace_step(work, mode, device, sandbox)
-            size, axis = find_batch(work, program)
+            size, axis = find_batch(work)
             if size is None or axis is None:
                 raise PartitionerError(
                     "The batch cannot be divided into micro-batches, because it is not known which "
                     "axis of the input is the batch."
                 )
+            try:
+                program = trace_step(self._smaller(work, size, axis), mode, device, sandbox)
+            except PartitionerError:
+                # The likeliest layout is wrong, or the example itself is.
+                program = trace_step(work, mode, device, sandbox)
             _refuse_state_in_arguments(program.recording)
             found = place(
                 self._call(work.args, work.kwargs, work.labels),
@@ -94,6 +99,16 @@ class Splitter:
     def join(self, outputs: Sequence[Any]) -> Any:
         """The outputs of an inference step's micro-batches, as the whole batch's."""
         return outputs[0] if len(outputs) == 1 else layouts.join(outputs, self._found.outputs)
+
+    def _smaller(self, work: Workload, size: int, axis: int) -> Workload:
+        """With two samples, which show its state as well as the whole example does."""
+        call = self._call(work.args, work.kwargs, work.labels)
+        layout = next(layouts.possible_layouts(call, size, axis), None)
+        if layout is None:
+            return work
+        two = layouts.take(call, layout, size, [0, 1 % size])
+        args, kwargs = self._signature.replaced(work.args, work.kwargs, two[ARGUMENTS])
+        return replace(work, args=args, kwargs=kwargs, labels=two[LABELS])
 
     def _call(self, args: Any, kwargs: Any, labels: Any) -> dict[str, Any]:
         named = self._signature.by_name(args, kwargs)
