@@ -170,16 +170,16 @@ def verify(
         check_replaceable(output, Replay if uplink_rates else Verification)
     question: dict[str, Any] = planning.profiles(device, server) | planning.keywords()
     question |= {"model": model, "model_options": built.keywords(), "data": data}
-    question |= {"codecs": codec or (), "progress": True}
+    question |= {"codecs": codec or (), "remote": remote, "tls_ca": tls_ca, "progress": True}
     from partitioner import reporting
 
     result: Replay | Verification
     if uplink_rates:
-        unused = (link.link, link.uplink, link.downlink, remote, tls_ca, cuts, repeats)
+        unused = (link.link, link.uplink, link.downlink, cuts, repeats)
         if every or any(given is not None for given in unused):
             raise PartitionerError(
-                "--trace gives the rates, and runs its own three clients on a server here. It "
-                "takes no other rate, and no --remote, --tls-ca, --cuts, --all or --repeats."
+                "--trace gives the rates, and runs its own three clients. It "
+                "takes no other rate, and no --cuts, --all or --repeats."
             )
         from partitioner.importers import import_trace
         from partitioner.verification import verify_trace
@@ -198,7 +198,7 @@ def verify(
     else:
         if downlink_rates or start or duration:
             raise PartitionerError("--downlink-trace, --start and --duration need a --trace.")
-        question |= {"link": link.one(), "remote": remote, "tls_ca": tls_ca, "repeats": repeats}
+        question |= {"link": link.one(), "repeats": repeats}
         if every or cuts is not None:
             question["cuts"] = None if every else cuts
         from partitioner import verification

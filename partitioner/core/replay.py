@@ -52,7 +52,8 @@ class Replay(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     """The result of `verify_trace`: three clients on the same part of one rate trace.
 
     `following` estimates the link as it goes. `fixed` keeps the best fixed cut. `foreseeing` knows
-    the rates ahead, and gives each frame the plan that is predicted to end soonest.
+    the rates ahead, and gives each frame the plan that is predicted to end soonest. If the server
+    was `remote`, the real link to it came on top of the emulated one.
     """
 
     FORMAT: ClassVar[str] = "replay"
@@ -63,6 +64,7 @@ class Replay(msgspec.Struct, Document, Tabular, frozen=True, kw_only=True):
     mean_uplink_bps: float
     mean_downlink_bps: float
     rtt_s: Seconds
+    remote: bool
     following: ReplayedClient
     fixed: ReplayedClient
     foreseeing: ReplayedClient

@@ -114,6 +114,8 @@ def replay_table(result: Replay) -> Table:
         f"{format_rate(result.mean_uplink_bps)} up and {format_rate(result.mean_downlink_bps)} "
         f"down, and a {format_seconds(result.rtt_s)} round trip."
     )
+    if result.remote:
+        caption += " The real link to the server came on top of it."
     return Table(
         caption, columns, [row | {"client": names[row["client"]]} for row in result.rows()]
     )

@@ -7,7 +7,6 @@ import numpy as np
 from partitioner.core.link import Link
 from partitioner.core.plan import Plan
 from partitioner.planning import ChangingLink, Problem, sweep_of
-from partitioner.verification.local_server import MOST_CLIENTS
 
 # The quickest plan is worked out beforehand for starts this far apart, so that choosing is free.
 _GRID_S = 0.005
@@ -39,18 +38,18 @@ def allowed_plans(problem: Problem, link: Link) -> list[Plan]:
 
 
 class Foresight:
-    """Gives each frame the one of `candidates` that ends soonest. `plans` are those that ever do.
+    """Gives each frame the one of `candidates` that ends soonest.
 
+    `plans` are those that ever do, or the `most` that do so most often.
     A frame that ends sooner never makes a later one end later, so no other rule runs more frames.
     """
 
-    def __init__(self, candidates: Sequence[Plan], link: ChangingLink) -> None:
+    def __init__(self, candidates: Sequence[Plan], link: ChangingLink, most: int) -> None:
         self._link = link
         count = min(int(link.duration_s / _GRID_S) + 1, _MOST_STARTS)
         self._starts_s = np.linspace(0.0, link.duration_s, count, endpoint=False)
         wins = np.bincount(self._quickest(candidates))
-        # Each plan takes a place on the server.
-        often_first = np.argsort(-wins, kind="stable")[:MOST_CLIENTS]
+        often_first = np.argsort(-wins, kind="stable")[:most]
         self.plans = [candidates[number] for number in often_first if wins[number]]
         self._choices = self._quickest(self.plans)
 

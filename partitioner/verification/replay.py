@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from partitioner.core.errors import PartitionerError
@@ -16,12 +16,15 @@ from partitioner.planning import ChangingLink, Planner
 from partitioner.profiling import ProgressLine
 from partitioner.runtime import Client, Menu
 from partitioner.verification.foresight import Foresight, allowed_plans
+from partitioner.verification.local_server import MOST_CLIENTS
 from partitioner.verification.testbed import Testbed, at_planned_batch
 from partitioner.wire import PacedLink
 
 _DEFAULT_DURATION_S = 60.0
 _LONGEST_S = 86_400.0
 _WARMUP_FRAMES = 3
+# Each plan of the client that knows the rates takes a place, and a server has 8 by default.
+_PLACES_ON_A_REMOTE = 6
 _QUICK_LINK = Link("1Gbps")
 
 
@@ -33,6 +36,9 @@ def verify_trace(
     *,
     model: str,
     model_options: Mapping[str, Any] | None = None,
+    remote: str | None = None,
+    token: str | None = None,
+    tls_ca: PathLike | None = None,
     rtt: str | float = 0.0,
     downlink_ratio: float = 1.0,
     radio: Radio | None = None,
@@ -47,7 +53,8 @@ def verify_trace(
 
     One follows its link, one keeps the best fixed cut for that part of the rate trace, and one
     knows the rates ahead. `duration` defaults to the rest of the rate trace, or 60 s if that is
-    less. The other arguments are those of `plan_trace` and `verify`.
+    less. With `remote`, the emulated link comes on top of the real one, which the predictions
+    leave out. The other arguments are those of `plan_trace` and `verify`.
     """
     planner = Planner(device, server, **options)
     if device.mode != "inference" or planner.problem.options.objective != "latency":
@@ -64,8 +71,9 @@ def verify_trace(
     changing = ChangingLink(uplink, downlink, downlink_ratio)
     duration_s = changing.duration_s
     mean = Link(changing.up.mean_bps, changing.down.mean_bps, rtt, radio=radio)
-    steady = Foresight([fixed], changing)
-    foresight = Foresight([fixed, *allowed_plans(planner.problem, mean)], changing)
+    steady = Foresight([fixed], changing, 1)
+    places = MOST_CLIENTS if remote is None else _PLACES_ON_A_REMOTE
+    foresight = Foresight([fixed, *allowed_plans(planner.problem, mean)], changing, places)
     with Sandbox() as stack:
         say = stack.enter_context(ProgressLine("verify", shown=progress))
         model_options = at_planned_batch(model_options, device, planner.problem)
@@ -74,8 +82,12 @@ def verify_trace(
             raise PartitionerError(
                 f"{model} keeps state between calls, so its frames cannot each take another cut."
             )
-        say("starting a server")
-        paced = stack.enter_context(testbed.start_server(mean))
+        if remote is None:
+            say("starting a server")
+            paced = stack.enter_context(testbed.start_server(mean))
+        else:
+            paced = stack.enter_context(closing(PacedLink(remote, mean)))
+            testbed.use_server(remote, token, tls_ca, paced)
         track = _Track(testbed, paced, (uplink, downlink), mean)
         say(f"client 1 of 3, following the link for {format_seconds(duration_s)}")
         following = track.run_following(menu)
@@ -90,6 +102,7 @@ def verify_trace(
         mean_uplink_bps=mean.uplink_bps,
         mean_downlink_bps=mean.downlink_bps,
         rtt_s=mean.rtt_s,
+        remote=remote is not None,
         following=ReplayedClient.of(following),
         fixed=ReplayedClient.of(kept, steady.mean_s(duration_s)),
         foreseeing=ReplayedClient.of(foreseeing, foresight.mean_s(duration_s)),

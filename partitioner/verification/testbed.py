@@ -117,10 +117,16 @@ class Testbed:
             )
         return dict(zip(names, args, strict=False)) | kwargs
 
-    def use_server(self, address: str, token: str | None, tls_ca: PathLike | None) -> None:
-        """Have clients connect to a server that is running."""
+    def use_server(
+        self,
+        address: str,
+        token: str | None,
+        tls_ca: PathLike | None,
+        paced: PacedLink | None = None,
+    ) -> None:
+        """Have clients connect to a server that is running, through `paced` if it is given."""
         self._address = address
-        self._access: dict[str, Any] = {"token": token, "tls_ca": tls_ca}
+        self._access: dict[str, Any] = {"token": token, "tls_ca": tls_ca, "emulate": paced}
 
     @contextmanager
     def start_server(self, link: Link) -> Iterator[PacedLink]:

@@ -40,7 +40,8 @@ class Connection:
     """A call fails once nothing of it has moved for `timeout`, however long it takes in all.
 
     Every call of the protocol is safe to send twice, and is sent again if the connection breaks.
-    With `emulate`, all bytes pass through a `PacedLink`, which `paced` holds until `close`.
+    With `emulate`, all bytes pass through a `PacedLink`, which `paced` holds. One that is
+    given must lead to `address`, and may be shared with other connections.
     """
 
     def __init__(
@@ -50,23 +51,25 @@ class Connection:
         token: str | None = None,
         tls_ca: PathLike | None = None,
         timeout: str | float = 60.0,
-        emulate: Link | str | None = None,
+        emulate: Link | str | PacedLink | None = None,
     ) -> None:
         self.address = address
         token = security.find_token(token)
         self._header = security.credential_header(token)
         self._credentials = security.client_credentials(address, token, tls_ca)
         timeout_s = parse_seconds(timeout)
-        self.paced = None if emulate is None else PacedLink(address, emulate)
-        self._anew(timeout_s, is_first=True)
+        self.paced = (
+            emulate if isinstance(emulate, PacedLink | None) else PacedLink(address, emulate)
+        )
+        self._anew(timeout_s, owns_link=self.paced is not emulate)
 
     def another(self, timeout_s: float) -> "Connection":
         """A second connection to the same server, whose calls do not wait behind this one's."""
-        return copy.copy(self)._anew(timeout_s, is_first=False)  # noqa: SLF001
+        return copy.copy(self)._anew(timeout_s, owns_link=False)  # noqa: SLF001
 
-    def _anew(self, timeout_s: float, *, is_first: bool) -> "Connection":
+    def _anew(self, timeout_s: float, *, owns_link: bool) -> "Connection":
         self.timeout_s = timeout_s
-        self._is_first = is_first
+        self._owns_link = owns_link
         self._has_worked = False
         self._dial()
         return self
@@ -92,7 +95,7 @@ class Connection:
     def close(self) -> None:
         """Hang up. An emulated link ends with the connection that made it."""
         self._channel.close()
-        if self.paced and self._is_first:
+        if self.paced and self._owns_link:
             self.paced.close()
 
     def _dial(self) -> None:

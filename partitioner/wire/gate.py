@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import grpc
 
+from partitioner.core.errors import PartitionerError
 from partitioner.wire.security import credential_header
 from partitioner.wire.transport import SERVICE
 
@@ -100,6 +101,10 @@ class Gate(grpc.ServerInterceptor):  # type: ignore[misc]
     def _reporting(self, context: Any) -> Iterator[None]:
         try:
             yield
+        except PartitionerError:
+            # Handlers turn their own errors into codes, so this one is from reading the message.
+            self._rejected("damaged", context.peer())
+            raise
         except Exception:
             if rejection := _REJECTIONS.get(context.code()):
                 self._rejected(rejection, context.peer())

@@ -42,7 +42,7 @@ def test_foresight_picks_the_plan_that_ends_soonest_and_predicts_its_mean(seed):
     link = ChangingLink(pt.RateTrace((1.0,) * 5, tuple(rates_bps)), None, 1.0)
     useless = plan_of(0.3, 10**6, 0.1)
     plans = [plan_of(0, 10**5, 0.02), useless, plan_of(0.2, 10**4, 0.01), plan_of(0.6, 0, 0)]
-    foresight = Foresight(plans, link)
+    foresight = Foresight(plans, link, most=4)
     assert len(foresight.plans) == 3 and useless not in foresight.plans
     now_s, frames = 0.0, 0
     while now_s < 5:
@@ -103,6 +103,21 @@ def test_each_client_meets_the_same_outage_and_the_result_is_saved(cli, question
         assert client.worst_s >= client.mean_s > 0.01
     assert result.fixed.moves == 0 and result.following.predicted_s is None
     assert 0.02 < result.foreseeing.predicted_s <= 1.1 * result.fixed.predicted_s
+
+
+def test_a_running_server_is_reached_through_the_replayed_link(profile):
+    options = {"inputs": "2x1x16x16"}
+    with pt.Server(pt.workload("residual-learning", **options), device="cpu") as server:
+        result = pt.verify_trace(
+            *(profile, profile, pt.RateTrace((0.1,), (1e7,))),
+            model="residual-learning",
+            model_options=options,
+            remote=server.address,
+            rtt="20ms",
+            pin={profile.graph.nodes[-1].name: "server"},
+        )
+    assert result.remote and result.duration_s == pytest.approx(0.1)
+    assert all(row["mean_s"] > 0.02 for row in result.rows())
 
 
 def test_where_the_device_is_quickest_every_client_stays_on_it(cli, question):
