@@ -16,7 +16,7 @@ import torch
 from common import DATA, OUTPUT, heading, row, seconds
 from msgspec import structs
 from PIL import Image
-from runtime import serving
+from testbed import serving
 
 import partitioner as pt
 

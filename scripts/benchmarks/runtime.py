@@ -9,36 +9,34 @@ iproute2, iperf3 and openssl. Further arguments choose the workloads, or `wire` 
 
 import itertools
 import json
-import os
-import secrets
-import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import MODES, WORKLOADS, heading, in_turns, median_s, row
+from testbed import (
+    ACCESS,
+    IN_NAMESPACE,
+    SERVER_HOST,
+    SERVER_SPACE,
+    WEAK,
+    background,
+    both_profiles,
+    in_namespaces,
+    run,
+    serving,
+    shape,
+    weaken,
+)
 from torch import nn
 
 import partitioner as pt
 from partitioner.wire import PacedLink
 
 RATES_MBPS = (5, 50, 500)
-DEVICE_SPACE, SERVER_SPACE, SERVER_HOST = "partitioner-device", "partitioner-server", "192.0.2.2"
-IN_NAMESPACE = "BENCHMARK_FOLDER" in os.environ
-FOLDER = Path(os.environ.get("BENCHMARK_FOLDER", "."))
-ACCESS = {"tls_ca": FOLDER / "cert.pem"} if IN_NAMESPACE else {}
-WEAK = {
-    "ATEN_CPU_CAPABILITY": "default",
-    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
-    "ONEDNN_MAX_CPU_ISA": "SSE41",
-}
-STRONG = {name: value for name, value in os.environ.items() if name not in WEAK}
-PARTITIONER = [sys.executable, "-m", "partitioner"]
-SERVER_MACHINE = ["--device=cpu", *["--threads=1"] * ("crowded" not in sys.argv)]
 
 
 def tiny():
@@ -53,49 +51,6 @@ def large():
             return x[:, :1] + 1
 
     return pt.Workload(nn.Sequential(nn.Identity(), First()).eval(), torch.randn(1, 4_000_000))
-
-
-def run(command, **options):
-    return subprocess.run(command.split(), check=True, capture_output=True, text=True, **options)
-
-
-@contextmanager
-def background(*command):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=STRONG) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def serving(model, *options):
-    command = [*PARTITIONER, "serve", model, *options, *SERVER_MACHINE]
-    command.append(f"--listen={SERVER_HOST if IN_NAMESPACE else '127.0.0.1'}:0")
-    if IN_NAMESPACE:
-        tls = [f"--tls-cert={FOLDER}/cert.pem", f"--tls-key={FOLDER}/key.pem"]
-        command = ["ip", "netns", "exec", SERVER_SPACE, *command, *tls]
-    with background(*command) as process:
-        yield process.stdout.readline().split()[-1].rstrip("."), process.pid
-
-
-def shape(rate_mbps):
-    for space in (DEVICE_SPACE, SERVER_SPACE):
-        burst = max(3100, rate_mbps * 125)
-        run(
-            f"tc -n {space} qdisc replace dev wire root tbf rate {rate_mbps}mbit burst {burst} "
-            "latency 50ms"
-        )
-
-
-def both_profiles(name, batch, mode):
-    work = pt.workload(name, batch=batch)
-    device = pt.profile(work, mode=mode, device="cpu", threads=1, budget=3)
-    with tempfile.TemporaryDirectory() as folder:
-        options = [f"--batch={batch}", f"--mode={mode}", "--budget=3s", *SERVER_MACHINE]
-        command = [*PARTITIONER, "profile", name, *options, "-o", path := f"{folder}/server.json"]
-        subprocess.run(command, env=STRONG, check=True, capture_output=True)
-        return device, pt.load(path)
 
 
 def predictions(names):
@@ -215,36 +170,11 @@ def calls():
     print("The server's memory every 2,000 requests, MB:", *(f"{size:.1f}" for size in sizes_mb))
 
 
-def in_namespaces(arguments):
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        run(
-            "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj "
-            f"/CN=server -addext subjectAltName=IP:{SERVER_HOST}",
-            cwd=folder,
-        )
-        for space in (DEVICE_SPACE, SERVER_SPACE):
-            run(f"ip netns add {space}")
-            stack.callback(run, f"ip netns delete {space}")
-        run(f"ip -n {DEVICE_SPACE} link add wire type veth peer name wire netns {SERVER_SPACE}")
-        for space, host in ((DEVICE_SPACE, "192.0.2.1"), (SERVER_SPACE, SERVER_HOST)):
-            for command in (
-                f"address add {host}/24 dev wire",
-                "link set wire up",
-                "link set lo up",
-            ):
-                run(f"ip -n {space} {command}")
-        settings = {"BENCHMARK_FOLDER": folder, "PARTITIONER_TOKEN": secrets.token_hex(16)}
-        command = ["ip", "netns", "exec", DEVICE_SPACE, sys.executable, __file__, *arguments]
-        subprocess.run(command, env=os.environ | settings | WEAK, check=True)
-
-
 if __name__ == "__main__":
     if sys.argv[1:2] == ["namespaces"]:
-        in_namespaces(sys.argv[2:])
-    elif not WEAK.keys() <= os.environ.keys():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | WEAK)
+        in_namespaces(sys.argv[2:], WEAK)
     else:
+        weaken()
         chosen = [word for word in sys.argv[1:] if word != "crowded"]
         if chosen in ([], ["wire"]):
             throughput()

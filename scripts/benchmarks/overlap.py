@@ -1,0 +1,290 @@
+"""Streams and micro-batches, run for real. Every input is private, and only true splits count.
+
+`streams` and `steps` have a device without AVX. `codecs` has one that is 20 times slower than the
+server: it sleeps for 19 times what its computing thread has just used. With `namespaces` first,
+the link is two network namespaces. Further arguments choose the models.
+"""
+
+import csv
+import functools
+import itertools
+import statistics
+import sys
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import compression
+import torch
+import training
+from common import DATA, OUTPUT, heading, in_turns, row
+from testbed import (
+    ACCESS,
+    IN_NAMESPACE,
+    WEAK,
+    both_profiles,
+    in_namespaces,
+    linked,
+    serving,
+    weaken,
+)
+
+import partitioner as pt
+from partitioner.wire import Connection, Pipe
+
+SLOWNESS = 20
+MODELS = Path(__file__).with_name("overlap_models.py")
+# Each one's batch, and the smaller sizes that are profiled.
+TRAINED = {"cifar": (128, [8, 32]), "resnet18": (16, [1, 2, 4]), "vit_tiny": (16, [1, 2, 4])}
+RADIOS = [pt.Link.preset("4g"), pt.Link.preset("wifi")]
+STREAM_S = 3.0
+
+
+def chosen(names):
+    return [name for name in names if name in sys.argv] or list(names)
+
+
+def frame_s(remote, frames, plan):
+    """The mean time between outputs, once the pipeline is full."""
+    filling = 4 + round(plan.total_s / plan.step_s)
+    count = max(10, round(STREAM_S / plan.step_s))
+    with closing(remote.map(itertools.cycle(frames))) as outputs:
+        times_s = [time.perf_counter() for _ in itertools.islice(outputs, filling + count + 1)]
+    return (times_s[-1] - times_s[filling]) / count
+
+
+@contextmanager
+def clients(address, source, batch, plans):
+    with ExitStack() as stack:
+        remotes = []
+        for plan in plans:
+            work = pt.workload(source, batch=batch)
+            remotes.append(stack.enter_context(pt.connect(address, work, at=plan, **ACCESS)))
+        yield remotes
+
+
+def pretrained(name):
+    """The model's name, its calibration, and some frames that the calibration has not seen."""
+    source, normalization = compression.MODELS[name]
+    work = pt.workload(source, batch=1)
+    work.model.eval()
+    seen = list(compression.photos(range(250), *normalization))
+    calibration, _ = compression.calibrated(name, work, seen)
+    photos = compression.photos(range(250, 270), *normalization)
+    return source, calibration, [dict.fromkeys(work.kwargs, x) or x for x in photos]
+
+
+def call(remote, frames):
+    frame = next(frames)
+    return remote(**frame) if isinstance(frame, dict) else remote(frame)
+
+
+def streams():
+    columns = ["Model", "Link", "Plan", "Slowest part", "Planned, ms", "Stream, ms", "Error"]
+    heading("A stream's time for each frame", *columns, "Loop, ms")
+    errors = []
+    for name in chosen(compression.MODELS):
+        source, calibration, frames = pretrained(name)
+        with serving(source, "--batch=1") as (address, _):
+            profiles = both_profiles(source, 1, "inference")
+            fast = [pt.Link(rate, rtt="10ms") for rate in ("50Mbps", "300Mbps")]
+            for wanted in (*RADIOS, *fast):
+                with linked(address, wanted) as (target, link):
+                    options = {} if wanted in fast else {"calibration": calibration}
+                    plan = pt.plan(
+                        *profiles, link, objective="throughput", private="input", **options
+                    )
+                    if not plan.is_split:
+                        continue
+                    with clients(target, source, 1, [plan]) as (remote,):
+                        measured_s = frame_s(remote, frames, plan)
+                        (loop_s,) = in_turns([functools.partial(call, remote, iter(frames))], 5)
+                errors.append(abs(plan.step_s / measured_s - 1))
+                parts = {"device": plan.device_s, "link": plan.up_s, "server": plan.server_s}
+                row(
+                    *(name, describe(wanted), plan.label, max(parts, key=parts.get)),
+                    *(f"{1e3 * plan.step_s:.1f}", f"{1e3 * measured_s:.1f}"),
+                    *(f"{plan.step_s / measured_s - 1:+.1%}", f"{1e3 * loop_s:.0f}"),
+                )
+    summarize(errors)
+
+
+def describe(link):
+    return link.name or f"{link.uplink_bps / 1e6:.0f} Mbit/s"
+
+
+def summarize(errors):
+    median = statistics.median(errors)
+    over = sum(error > 0.1 for error in errors)
+    print(
+        f"\nError: median {median:.1%}, worst {max(errors):.1%}; {over} of {len(errors)} over 10%."
+    )
+
+
+def steps_s(remotes, batches, rounds):
+    """Each client's median step. The weights stay as they are."""
+
+    def step(remote, own):
+        images, labels = next(own)
+        remote.step(images, labels=labels, lr=0.0)
+
+    return in_turns([functools.partial(step, r, itertools.cycle(batches)) for r in remotes], rounds)
+
+
+def comparable_link(profiles, batch):
+    """One at which the earliest private cut's transfers take as long as its computing."""
+    unit = pt.Link("1000Gbps")
+    plan = pt.plan(*profiles, unit, private="input", batch_size=batch)
+    bits = 8 * (plan.up_bytes + plan.down_bytes)
+    return pt.Link(1e6 * round(bits / (plan.device_s + plan.server_s) / 1e6), rtt="10ms")
+
+
+def steps():
+    columns = ["Model", "Private", "Link", "Plan", "Planned, ms", "Measured, ms", "Error"]
+    heading("A training step", *columns, "Best sequential, ms", "Speed-up")
+    errors, gains = [], []
+    for name in chosen(TRAINED):
+        source = f"{MODELS}:{name}"
+        batch, smaller = TRAINED[name]
+        work = pt.workload(source)
+        with serving(source) as (address, _):
+            profiles = both_profiles(source, batch, "training", smaller)
+            wanted = comparable_link(profiles, batch)
+            for private in (["input"], ["input", "labels"]):
+                with linked(address, wanted) as (target, link):
+                    options = {"private": private, "batch_size": batch}
+                    plans = [
+                        pt.plan(*profiles, link, micro_batches=n, **options) for n in ("auto", 1)
+                    ]
+                    assert all(plan.is_split for plan in plans)
+                    with clients(target, source, batch, plans) as remotes:
+                        own_s, plain_s = steps_s(remotes, [(*work.args, work.labels)], 3)
+                errors.append(abs(plans[0].total_s / own_s - 1))
+                gains.append(plain_s / own_s)
+                row(
+                    *(name, " and ".join(private), describe(wanted), plans[0].label),
+                    *(f"{1e3 * plans[0].total_s:.0f}", f"{1e3 * own_s:.0f}"),
+                    f"{plans[0].total_s / own_s - 1:+.1%}",
+                    *(
+                        f"{1e3 * plain_s:.0f} ({plans[1].total_s / plain_s - 1:+.1%})",
+                        f"{gains[-1]:.2f}×",
+                    ),
+                )
+    summarize(errors)
+    print(f"Speed-up, geometric mean: {statistics.geometric_mean(gains):.2f}×")
+
+
+@contextmanager
+def slowed():
+    """Before it sends, waits or returns, the main thread sleeps as long as a slow one needs."""
+    paid_s = time.thread_time()
+
+    def pay():
+        nonlocal paid_s
+        if threading.current_thread() is threading.main_thread():
+            time.sleep((SLOWNESS - 1) * (time.thread_time() - paid_s))
+            paid_s = time.thread_time()
+
+    def paying(method, *, afterwards):
+        def wrapped(*args, **kwargs):
+            if not afterwards:
+                pay()
+            result = method(*args, **kwargs)
+            if afterwards:
+                pay()
+            return result
+
+        return wrapped
+
+    with ExitStack() as stack:
+        before = [(Pipe, "send"), (Pipe, "pause"), (Connection, "call")]
+        after = [(pt.RemoteModel, "forward"), (pt.RemoteModel, "step")]
+        for owner, name in (*before, *after):
+            wrapped = paying(getattr(owner, name), afterwards=(owner, name) in after)
+            stack.enter_context(mock.patch.object(owner, name, wrapped))
+        yield
+
+
+def training_data(name, batch):
+    if name == "cifar":
+        images, labels = training.read("train")
+        chosen = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[
+            : 18 * batch
+        ]
+        images, labels = images[chosen], labels[chosen]
+    else:
+        images = torch.cat(list(compression.photos(range(10 * batch), *compression.IMAGENET)))
+        with (DATA / "photos/photos.csv").open(encoding="utf-8") as table:
+            labels = torch.tensor([int(own["label"]) for own in csv.DictReader(table)])
+    return list(zip(images.split(batch), labels.split(batch), strict=False))
+
+
+def calibrated_for_training(name, work, batches):
+    path = OUTPUT / f"{name}-training.json"
+    if not path.exists():
+        cuts = {"cifar": ["1", "3"], "resnet18": ["maxpool"]}[name]
+        pt.calibrate(work, batches, mode="training", cuts=cuts, device="cpu", save_to=path)
+    return pt.load(path)
+
+
+def codecs():
+    columns = ["Model", "Mode", "Link", "Plan", "Planned, ms", "Measured, ms"]
+    heading("Codecs and overlap together", *columns, "Uncompressed and sequential, ms", "Speed-up")
+    gains = {"stream": [], "training": []}
+
+    def add(name, mode, wanted, plan, own_s, plain_s):
+        assert plan.is_split
+        gains[mode].append(plain_s / own_s)
+        times = (f"{1e3 * time_s:.0f}" for time_s in (plan.value, own_s, plain_s))
+        row(name, mode, describe(wanted), plan.label, *times, f"{plain_s / own_s:.2f}×")
+
+    for name in chosen(compression.MODELS):
+        source, calibration, frames = pretrained(name)
+        with serving(source, "--batch=1") as (address, _):
+            server = pt.profile(pt.workload(source, batch=1), mode="inference", budget=3)
+            for wanted in RADIOS:
+                with linked(address, wanted) as (target, link):
+                    ask = functools.partial(pt.plan, server.scaled(SLOWNESS), server, link)
+                    plan = ask(private="input", objective="throughput", calibration=calibration)
+                    with (
+                        clients(target, source, 1, [plan, ask(private="input")]) as (own, plain),
+                        slowed(),
+                    ):
+                        own_s = frame_s(own, frames, plan)
+                        (plain_s,) = in_turns([functools.partial(call, plain, iter(frames))], 3)
+                add(name, "stream", wanted, plan, own_s, plain_s)
+    for name in chosen(["cifar", "resnet18"]):
+        source = f"{MODELS}:{name}"
+        batch, smaller = TRAINED[name]
+        *seen, unseen = training_data(name, batch)
+        calibration = calibrated_for_training(name, pt.workload(source), seen)
+        with serving(source) as (address, _):
+            server = pt.profile(pt.workload(source), batch_sizes=[*smaller, batch], budget=3)
+            for wanted in RADIOS:
+                with linked(address, wanted) as (target, link):
+                    ask = functools.partial(pt.plan, server.scaled(SLOWNESS), server, link)
+                    options = {"private": "input", "batch_size": batch}
+                    plan = ask(micro_batches="auto", calibration=calibration, **options)
+                    with (
+                        clients(target, source, batch, [plan, ask(**options)]) as remotes,
+                        slowed(),
+                    ):
+                        own_s, plain_s = steps_s(remotes, [unseen], 1)
+                add(name, "training", wanted, plan, own_s, plain_s)
+    print()
+    for mode, own in (*gains.items(), ("both", [*gains["stream"], *gains["training"]])):
+        print(f"Speed-up, geometric mean, {mode}: {statistics.geometric_mean(own):.2f}×")
+
+
+if __name__ == "__main__":
+    section = next(own for own in (streams, steps, codecs) if own.__name__ in sys.argv)
+    if sys.argv[1] == "namespaces" and not IN_NAMESPACE:
+        in_namespaces(sys.argv[2:], {} if section is codecs else WEAK)
+    else:
+        if section is not codecs:
+            weaken()
+        torch.set_num_threads(1)
+        OUTPUT.mkdir(exist_ok=True)
+        section()
