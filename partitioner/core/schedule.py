@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Resource = Literal["device", "uplink", "server", "downlink"]
+MOST_MICRO_BATCHES = 128
 
 
 class Turn(NamedTuple):

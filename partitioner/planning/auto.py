@@ -19,6 +19,7 @@ from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link
 from partitioner.core.options import AUTO, Options
 from partitioner.core.plan import Plan, Plans
+from partitioner.core.schedule import MOST_MICRO_BATCHES
 from partitioner.planning.batches import Batches, why_not_divisible
 from partitioner.planning.problem import Problem
 from partitioner.planning.solvers.question import Solution
@@ -81,13 +82,16 @@ class Auto:
     def _divisors_of(self, size: int | None) -> list[int]:
         if not self._may_divide() or size is None:
             return [1]
-        counts = (count for count in range(2, size + 1) if size % count == 0)
+        counts = (
+            count for count in range(2, min(size, MOST_MICRO_BATCHES) + 1) if size % count == 0
+        )
         return [1, *(count for count in counts if self._batches.covers(size // count))]
 
     def _counts_up_to(self, largest: int) -> list[int]:
         if self._options.micro_batches != AUTO:
             return [self._options.micro_batches]
-        counts = range(1, largest // self._sizes[0] + 1) if self._may_divide() else [1]
+        most = min(largest // self._sizes[0], MOST_MICRO_BATCHES)
+        counts = range(1, most + 1) if self._may_divide() else [1]
         return [n for n in counts if n <= _EVERY_COUNT_UP_TO or n.bit_count() == 1]
 
     def best_problem(self, link: Link, at: Names = None) -> Problem:

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from partitioner.core.fits import Fit
 from partitioner.core.graph import Graph
 from partitioner.core.profile import Machine, Mode
+from partitioner.core.schedule import MOST_MICRO_BATCHES
 
 EVERY_TENSOR = "*"
-# The most cuts that one client may move between, and the most micro-batches in a step.
+# The most cuts that one client may move between.
 MOST_CUTS = 32
-MOST_MICRO_BATCHES = 128
 # The root of a place, and its keys.
 Address = tuple[str, tuple[str | int, ...]]
 Shapes = list[tuple[int, ...]]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import nn
 from torch.testing import assert_close
 
@@ -253,3 +254,48 @@ def test_a_count_that_cannot_be_run_is_refused(count):
         connected(plain, "1", count),
     ):
         pass
+
+
+class Regularized(nn.Module):
+    """With a `beta`, it also pulls on the spread of the scores over the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.beta = 0.0
+        self.inner = nn.CrossEntropyLoss()
+
+    def forward(self, scores, labels):
+        loss = self.inner(scores, labels)
+        return loss + self.beta * scores.std(0).sum() if self.beta else loss
+
+
+def auto_plan(work, at):
+    profile = pt.profile(work, batch_sizes=[1, 8], repeats=1, warmup=0)
+    plan = pt.plan(profile, profile, "3g", at=at, batch_size=8, micro_batches=4)
+    return replace(plan, options=replace(plan.options, micro_batches="auto"))
+
+
+@pytest.mark.filterwarnings("ignore:Each batch runs whole")
+@pytest.mark.parametrize("change", ["beta", "ignore_index", "weight", "soft labels"])
+def test_a_chosen_count_keeps_the_whole_batchs_result_after_any_change(change):
+    work, whole = plain(Regularized()), plain(Regularized())
+    optimizer = torch.optim.SGD(whole.model.parameters(), lr=0.001, momentum=0.9)
+    with (
+        pt.Server(plain(Regularized())) as server,
+        pt.connect(server.address, work, at=auto_plan(plain(Regularized()), "1")) as remote,
+    ):
+        for number, (x, y) in enumerate(steps([8] * 5)):
+            for loss in (work.loss, whole.loss) if number == 2 else ():
+                if change == "beta":
+                    loss.beta = 1.0
+                elif change == "ignore_index":
+                    loss.inner.ignore_index = 1
+                elif change == "weight":
+                    loss.inner.weight = torch.tensor([1.0, 2.0, 5.0]).double()
+            soft = change == "soft labels" and number >= 2
+            labels = F.one_hot(y, 3).double() * 0.9 + 0.03 if soft else y
+            remote.step(x, labels=labels)
+            optimizer.zero_grad()
+            whole.loss(whole.model(x), labels).backward()
+            optimizer.step()
+        assert_close(remote.state_dict(), whole.model.state_dict(), rtol=0, atol=1e-12)

@@ -245,13 +245,13 @@ class Client:
         if self._follower:
             record.link = self._follower.link
             record.fell_back = split is not self._splits[self._follower.planned]
-        parts = self._batching.divide("inference", batch)
+        parts, join = self._batching.divide("inference", batch)
         reachable = self._reachable if self._follower else None
         overlaps = overlaps or len(parts) > 1
         tasks = [
             Task("inference", own, split, overlaps, before_tracing=reachable) for own, _ in parts
         ]
-        return self._new_call(tasks, batch, self._batching.join, record)
+        return self._new_call(tasks, batch, join, record)
 
     def _new_step(self, optimizer: HeadOptimizer, batch: Batch, lr: float | None) -> Resumable:
         def conclude(losses: list[float]) -> float:
@@ -259,7 +259,7 @@ class Client:
             return sum(losses)
 
         split = self._begin("training")
-        parts = self._batching.divide("training", batch)
+        parts = self._batching.divide("training", batch).parts
         optimizer.follow(self._tail, lr)
         updates = optimizer.begin_step(lr)
         self._steps_begun += 1

@@ -1,24 +1,46 @@
 """Whether a client divides its batches, and what the user must know of that."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
 
 from partitioner.core.errors import PartitionerError
+from partitioner.core.options import AUTO
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
+from partitioner.core.schedule import MOST_MICRO_BATCHES
+from partitioner.introspection.looks import Change, Watch
+from partitioner.introspection.places import LOSS
 from partitioner.runtime.client.exchanges import Batch
+from partitioner.runtime.client.snapshot import present_looks
 from partitioner.runtime.client.splits import Split
-from partitioner.runtime.protocol import MOST_MICRO_BATCHES
 from partitioner.runtime.traced import TracedWorkload
+from partitioner.tracing import Signature, leaves_by_name
 from partitioner.workloads import Splitter
+
+_MOST_FORMS = 64
+
+
+class Divided(NamedTuple):
+    """Each micro-batch with what its loss is multiplied by, and what joins their outputs."""
+
+    parts: list[tuple[Batch, float]]
+    join: Callable[[list[Any]], Any] = lambda outputs: outputs[0]
 
 
 class MicroBatching:
-    """Calls in `mode` run as `count` micro-batches, or as many as the plan has. Others do not."""
+    """Calls in `mode` run as `count` micro-batches, or as many as the plan has. Others do not.
+
+    Whether that keeps the result is examined for each form of call, such as one with a mask or with
+    soft labels, and again after a change to the model or the loss that could matter.
+    """
 
     def __init__(self, traced: TracedWorkload, split: Split, mode: Mode, count: int | None) -> None:
         plan = split.at if isinstance(split.at, Plan) else None
-        was_chosen = count is None and plan is not None and plan.options.micro_batches == "auto"
+        self._was_chosen = count is None and plan is not None and plan.options.micro_batches == AUTO
         if count is None:
             count = plan.micro_batches if plan else 1
         if type(count) is not int or not 1 <= count <= MOST_MICRO_BATCHES:
@@ -28,29 +50,73 @@ class MicroBatching:
             )
         self._count = count
         self._mode = mode
-        self._splitter = Splitter(traced.work, mode, traced.device) if count > 1 else None
-        coupling = self._splitter and self._splitter.coupling
-        if coupling and was_chosen:
-            raise PartitionerError(
-                f"The plan chose {count} micro-batches, and here they would not give the whole "
-                f"batch's result. {coupling} Profile with this model and loss, or pass "
-                "micro_batches= to connect."
-            )
-        if coupling:
-            what = "gradient accumulation" if mode == "training" else "one call for each"
-            warnings.warn(
-                f"{count} micro-batches give what {what} would, and not the whole batch's result. "
-                f"{coupling}",
-                stacklevel=5,
-            )
+        self._traced = traced
+        self._splitters: dict[object, Splitter | None] = {}
+        if count > 1:
+            work = traced.work
+            self._signature = Signature.of(work.model)
+            self._recording = split.first[mode].program.recording
+            self._settle()
+            labels = work.labels if mode == "training" else None
+            self._splitter_for((work.args, work.kwargs, labels))
 
-    def divide(self, mode: Mode, batch: Batch) -> list[tuple[Batch, float]]:
-        """Each micro-batch, with what its loss is multiplied by."""
-        if not self._splitter or mode != self._mode:
-            return [(batch, 1.0)]
-        parts = self._splitter.split(*batch, self._count)
-        return [((part.args, part.kwargs, part.labels), part.weight) for part in parts]
+    def divide(self, mode: Mode, batch: Batch) -> Divided:
+        """The micro-batches of a call."""
+        splitter = None
+        if self._count > 1 and mode == self._mode:
+            if changes := self._watch.changes():
+                if any(map(self._may_matter, changes)):
+                    self._splitters.clear()
+                self._settle()
+            splitter = self._splitter_for(batch)
+        if splitter is None:
+            return Divided([(batch, 1.0)])
+        parts = splitter.split(*batch, self._count)
+        return Divided([((p.args, p.kwargs, p.labels), p.weight) for p in parts], splitter.join)
 
-    def join(self, outputs: list[Any]) -> Any:
-        """The outputs of an inference call's micro-batches, as one."""
-        return self._splitter.join(outputs) if self._splitter and outputs[1:] else outputs[0]
+    def _settle(self) -> None:
+        self._watch = Watch(present_looks(self._recording, self._traced.work.loss))
+
+    def _may_matter(self, change: Change) -> bool:
+        """State that calls keep does not, and nor does a factor that is warmed up, or a counter."""
+        place, old, new = change
+        kept = [*self._recording.state, *(own.place for own in self._recording.residents)]
+        if place in kept or place.lies_below(kept) or place.keys[-1] == "training":
+            return False
+        if type(old) is int and place.root == LOSS:
+            return True  # It may be an `ignore_index`.
+        return not (isinstance(old, int | float) and _form_of(old) == _form_of(new))
+
+    def _splitter_for(self, batch: Batch) -> Splitter | None:
+        args, kwargs, labels = batch
+        leaves = leaves_by_name({"call": self._signature.by_name(args, kwargs), "labels": labels})
+        form = frozenset((name, _form_of(leaf)) for name, leaf in leaves.items())
+        if form not in self._splitters:
+            if len(self._splitters) >= _MOST_FORMS:
+                self._splitters.clear()
+            work = replace(self._traced.work, args=args, kwargs=kwargs, labels=labels)
+            self._splitters[form] = self._judged(Splitter(work, self._mode, self._traced.device))
+        return self._splitters[form]
+
+    def _judged(self, splitter: Splitter) -> Splitter | None:
+        """None if the batch has to stay whole, since nobody asked for another result."""
+        if not splitter.coupling:
+            return splitter
+        if self._was_chosen:
+            outcome = "Each batch runs whole, and slower than planned, since micro-batches would"
+            outcome += " change the result."
+        else:
+            what = "gradient accumulation" if self._mode == "training" else "one call for each"
+            outcome = f"{self._count} micro-batches give what {what} would, and not the whole"
+            outcome += " batch's result."
+        warnings.warn(f"{outcome} {splitter.coupling}", stacklevel=2)
+        return None if self._was_chosen else splitter
+
+
+def _form_of(leaf: Any) -> object:
+    """What of a value may decide how a batch divides. A factor of zero can hide a term."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.dim()
+    if isinstance(leaf, int | float):
+        return type(leaf), bool(leaf)
+    return leaf if isinstance(leaf, str) else type(leaf)

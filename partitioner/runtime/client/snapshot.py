@@ -1,11 +1,14 @@
-"""Noticing any change that a user makes to a model between two outputs of a stream."""
+"""Noticing any change that a user makes to a model, on either side of the cut."""
 
 from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 
 from partitioner.introspection import internals
 from partitioner.introspection.looks import Look, Watch
-from partitioner.introspection.modules import is_scripted
-from partitioner.introspection.places import Place
+from partitioner.introspection.modules import is_scripted, unwrap
+from partitioner.introspection.places import LOSS, Place
 from partitioner.runtime.client.changes import stamp
 from partitioner.tracing import Recording
 
@@ -29,19 +32,29 @@ class Snapshot:
         return True
 
     def _take(self) -> None:
-        recording = self._recording
-        read = (*recording.premises, *(look for own in recording.settings.values() for look in own))
-        looks = [Look.at(k.place, k.holder, None if k.complete else k.entries) for k in read]
-        for path, module in recording.model.named_modules():
-            if not is_scripted(module):
-                place = Place.of_module(filter(None, path.split(".")))
-                tables = (*internals.HOOK_TABLES, *internals.REGISTRIES)
-                looks.append(Look.at(place, module))
-                looks += (Look.at(place.child(name), vars(module)[name]) for name in tables)
-        self._watch = Watch(looks)
-        self._tensors = [*recording.model.parameters(), *recording.model.buffers()]
+        model = self._recording.model
+        self._watch = Watch(present_looks(self._recording))
+        self._tensors = [*model.parameters(), *model.buffers()]
         self._stamps = self._read_stamps()
 
     def _read_stamps(self) -> list[object]:
         with internals.subclasses_ignored():
             return [self._count_steps(), *map(stamp, self._tensors)]
+
+
+def present_looks(recording: Recording, loss: Any = None) -> list[Look]:
+    """A look, as things are now, at what the recording read and at every module."""
+    read = (*recording.premises, *(look for own in recording.settings.values() for look in own))
+    looks = [Look.at(own.place, own.holder, None if own.complete else own.entries) for own in read]
+    named = unwrap(recording.model).named_modules()
+    modules = [(Place.of_module(filter(None, path.split("."))), own) for path, own in named]
+    if isinstance(loss, nn.Module):
+        modules += [
+            (Place(LOSS, (path,) if path else ()), own) for path, own in loss.named_modules()
+        ]
+    for place, module in modules:
+        if not is_scripted(module):
+            tables = (*internals.HOOK_TABLES, *internals.REGISTRIES)
+            looks.append(Look.at(place, module))
+            looks += (Look.at(place.child(name), vars(module)[name]) for name in tables)
+    return looks

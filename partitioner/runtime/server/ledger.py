@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.runtime.protocol import MOST_MICRO_BATCHES, Run
+from partitioner.core.schedule import MOST_MICRO_BATCHES
+from partitioner.runtime.protocol import Run
 from partitioner.wire import Message
 
 # No client has more requests under way. This bounds the memory, whatever a client says.
