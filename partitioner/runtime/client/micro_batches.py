@@ -19,7 +19,7 @@ from partitioner.runtime.client.snapshot import present_looks
 from partitioner.runtime.client.splits import Split
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.tracing import Signature, leaves_by_name
-from partitioner.workloads import Splitter
+from partitioner.workloads import Splitter, Workload
 
 _MOST_FORMS = 64
 
@@ -95,22 +95,37 @@ class MicroBatching:
             if len(self._splitters) >= _MOST_FORMS:
                 self._splitters.clear()
             work = replace(self._traced.work, args=args, kwargs=kwargs, labels=labels)
-            self._splitters[form] = self._judged(Splitter(work, self._mode, self._traced.device))
+            self._splitters[form] = self._examine(work)
         return self._splitters[form]
 
-    def _judged(self, splitter: Splitter) -> Splitter | None:
+    def _examine(self, work: Workload) -> Splitter | None:
         """None if the batch has to stay whole, since nobody asked for another result."""
-        if not splitter.coupling:
-            return splitter
-        if self._was_chosen:
-            outcome = "Each batch runs whole, and slower than planned, since micro-batches would"
-            outcome += " change the result."
-        else:
+        try:
+            splitter = Splitter(work, self._mode, self._traced.device)
+        except PartitionerError as error:
+            if not self._was_chosen:
+                raise
+            _warn_of_whole_batches(str(error))
+            return None
+        if splitter.coupling and self._was_chosen:
+            _warn_of_whole_batches(splitter.coupling)
+            return None
+        if splitter.coupling:
             what = "gradient accumulation" if self._mode == "training" else "one call for each"
-            outcome = f"{self._count} micro-batches give what {what} would, and not the whole"
-            outcome += " batch's result."
-        warnings.warn(f"{outcome} {splitter.coupling}", stacklevel=2)
-        return None if self._was_chosen else splitter
+            warnings.warn(
+                f"{self._count} micro-batches give what {what} would, and not the whole batch's "
+                f"result. {splitter.coupling}",
+                stacklevel=2,
+            )
+        return splitter
+
+
+def _warn_of_whole_batches(cause: str) -> None:
+    warnings.warn(
+        "Each batch runs whole, and so takes longer than planned, since micro-batches might change "
+        f"the result. {cause}",
+        stacklevel=3,
+    )
 
 
 def _form_of(leaf: Any) -> object:
