@@ -190,7 +190,10 @@ def _other_figures(plan: Plan) -> Iterator[str]:
         yield "Nothing is rounded, so no answer changes."
     if options.objective == "throughput":
         step = format_seconds(plan.step_s)
-        yield f"If a client overlapped its steps, one would end every {step}."
+        if plan.mode == "inference":
+            yield f"In a stream, a step ends every {step}."
+        else:
+            yield f"If a client overlapped its steps, one would end every {step}."
     if plan.epoch_s is not None:
         epoch = format_seconds(plan.epoch_s)
         yield f"One epoch of {options.epoch_samples} samples, a step at a time, takes {epoch}."

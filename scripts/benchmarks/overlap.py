@@ -22,7 +22,6 @@ import training
 from common import DATA, OUTPUT, heading, in_turns, row
 from testbed import (
     ACCESS,
-    IN_NAMESPACE,
     WEAK,
     both_profiles,
     in_namespaces,
@@ -279,8 +278,10 @@ def codecs():
 
 
 if __name__ == "__main__":
-    section = next(own for own in (streams, steps, codecs) if own.__name__ in sys.argv)
-    if sys.argv[1] == "namespaces" and not IN_NAMESPACE:
+    section = next((own for own in (streams, steps, codecs) if own.__name__ in sys.argv), None)
+    if section is None:
+        sys.exit("Name streams, steps or codecs.")
+    if sys.argv[1] == "namespaces":
         in_namespaces(sys.argv[2:], {} if section is codecs else WEAK)
     else:
         if section is not codecs:

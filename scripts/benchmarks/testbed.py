@@ -24,6 +24,8 @@ WEAK = {
     "ONEDNN_MAX_CPU_ISA": "SSE41",
 }
 STRONG = {name: value for name, value in os.environ.items() if name not in WEAK}
+# A queue holds 50 ms or, as on a slow cellular link, at least this much.
+_QUEUE_BYTES = 30_000
 _MEASURED = {}
 PARTITIONER = [sys.executable, "-m", "partitioner"]
 SERVER_MACHINE = ["--device=cpu", *["--threads=1"] * ("crowded" not in sys.argv)]
@@ -51,10 +53,10 @@ def background(*command):
 
 
 @contextmanager
-def serving(model, *options):
+def serving(model, *options, port=0):
     folder = tempfile.TemporaryDirectory()
     command = [*PARTITIONER, "serve", model, *options, *SERVER_MACHINE, f"--save-to={folder.name}"]
-    command.append(f"--listen={SERVER_HOST if IN_NAMESPACE else '127.0.0.1'}:0")
+    command.append(f"--listen={SERVER_HOST if IN_NAMESPACE else '127.0.0.1'}:{port}")
     if IN_NAMESPACE:
         tls = [f"--tls-cert={FOLDER}/cert.pem", f"--tls-key={FOLDER}/key.pem"]
         command = ["ip", "netns", "exec", SERVER_SPACE, *command, *tls]
@@ -62,13 +64,17 @@ def serving(model, *options):
         yield process.stdout.readline().split()[-1].rstrip("."), process.pid
 
 
+def shaping(way, rate_mbps):
+    """The namespace that sends up (0) or down (1), and the `tc` command that sets its rate."""
+    burst = max(3100, round(rate_mbps * 125))
+    limit = burst + max(_QUEUE_BYTES, round(rate_mbps * 1e6 / 8 * 0.05))
+    command = f"qdisc replace dev wire root tbf rate {rate_mbps}mbit burst {burst} limit {limit}"
+    return (DEVICE_SPACE, SERVER_SPACE)[way], command
+
+
 def shape(up_mbps, down_mbps=None):
-    for space, rate_mbps in ((DEVICE_SPACE, up_mbps), (SERVER_SPACE, down_mbps or up_mbps)):
-        burst = max(3100, round(rate_mbps * 125))
-        run(
-            f"tc -n {space} qdisc replace dev wire root tbf rate {rate_mbps}mbit burst {burst} "
-            "latency 50ms"
-        )
+    for way, rate_mbps in enumerate((up_mbps, down_mbps or up_mbps)):
+        run("tc -n {} {}".format(*shaping(way, rate_mbps)))
 
 
 @contextmanager
