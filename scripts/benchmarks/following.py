@@ -187,9 +187,7 @@ def outage():
         thread.start()
         answers = [(time.perf_counter(), remote.last_call) for _ in remote.map(camera(thread))]
 
-    print(
-        f"\n{len(answers)} of {len(taken_s)} frames answered. The device takes {alone_s:.2f} s."
-    )
+    print(f"\n{len(answers)} of {len(taken_s)} frames answered. The device takes {alone_s:.2f} s.")
     heading("From each event on", "Event", "Frames", "Served", "Latest, s", "First served after, s")
     for (name, from_s), (_, to_s) in itertools.pairwise([*events, ("", float("inf"))]):
         own = [

@@ -8,6 +8,7 @@ the link is two network namespaces. Further arguments choose the models.
 import csv
 import functools
 import itertools
+import math
 import statistics
 import sys
 import threading
@@ -36,7 +37,9 @@ from partitioner.wire import Connection, Pipe
 SLOWNESS = 20
 MODELS = Path(__file__).with_name("overlap_models.py")
 # Each one's batch, and the smaller sizes that are profiled.
-TRAINED = {"cifar": (128, [8, 32]), "resnet18": (16, [1, 2, 4]), "vit_tiny": (16, [1, 2, 4])}
+TRAINED = {"cifar": (128, [8, 32]), "resnet18": (16, [1, 2, 4]), "vit_tiny": (8, [1, 2])}
+# A layer in the middle, which stays on the server so that every plan is a true split.
+PINNED = {"cifar": "4", "resnet18": "layer3", "vit_tiny": "blocks.6"}
 RADIOS = [pt.Link.preset("4g"), pt.Link.preset("wifi")]
 STREAM_S = 3.0
 
@@ -132,17 +135,20 @@ def steps_s(remotes, batches, rounds):
     return in_turns([functools.partial(step, r, itertools.cycle(batches)) for r in remotes], rounds)
 
 
-def comparable_link(profiles, batch):
-    """One at which the earliest private cut's transfers take as long as its computing."""
-    unit = pt.Link("1000Gbps")
-    plan = pt.plan(*profiles, unit, private="input", batch_size=batch)
-    bits = 8 * (plan.up_bytes + plan.down_bytes)
-    return pt.Link(1e6 * round(bits / (plan.device_s + plan.server_s) / 1e6), rtt="10ms")
+def comparable_link(planner):
+    """The one at which the best sequential plan's transfer is nearest to its computing."""
+
+    def imbalance(link):
+        plan = planner.plan(link)
+        return abs(math.log(plan.transfer_s / (plan.device_s + plan.server_s)))
+
+    rates_mbps = (round(10 * 1.1**step) for step in range(50))
+    return min((pt.Link(rate * 1e6, rtt="10ms") for rate in rates_mbps), key=imbalance)
 
 
 def steps():
     columns = ["Model", "Private", "Link", "Plan", "Planned, ms", "Measured, ms", "Error"]
-    heading("A training step", *columns, "Best sequential, ms", "Speed-up")
+    heading("A training step", *columns, "Best sequential, ms", "Speed-up", "Device, ms")
     errors, gains = [], []
     for name in chosen(TRAINED):
         source = f"{MODELS}:{name}"
@@ -150,10 +156,11 @@ def steps():
         work = pt.workload(source)
         with serving(source) as (address, _):
             profiles = both_profiles(source, batch, "training", smaller)
-            wanted = comparable_link(profiles, batch)
+            shared = {"batch_size": batch, "pin": {PINNED[name]: "server"}}
+            wanted = comparable_link(pt.Planner(*profiles, private="input", **shared))
             for private in (["input"], ["input", "labels"]):
                 with linked(address, wanted) as (target, link):
-                    options = {"private": private, "batch_size": batch}
+                    options = {"private": private, **shared}
                     plans = [
                         pt.plan(*profiles, link, micro_batches=n, **options) for n in ("auto", 1)
                     ]
@@ -169,6 +176,7 @@ def steps():
                     *(
                         f"{1e3 * plain_s:.0f} ({plans[1].total_s / plain_s - 1:+.1%})",
                         f"{gains[-1]:.2f}×",
+                        f"{1e3 * plans[1].baselines.all_device_s:.0f}",
                     ),
                 )
     summarize(errors)

@@ -98,12 +98,14 @@ def both_profiles(name, batch, mode, smaller=()):
     work = pt.workload(name, batch=batch)
     sizes = [*smaller, batch]
     several = sizes if smaller else None
-    device = pt.profile(work, mode=mode, batch_sizes=several, device="cpu", threads=1, budget=3)
+    device = pt.profile(
+        work, mode=mode, batch_sizes=several, device="cpu", threads=1, budget=3 * len(sizes)
+    )
     with tempfile.TemporaryDirectory() as folder:
         options = [
             f"--batch={','.join(map(str, sizes))}",
             f"--mode={mode}",
-            "--budget=3s",
+            f"--budget={3 * len(sizes)}s",
             *SERVER_MACHINE,
         ]
         command = [*PARTITIONER, "profile", name, *options, "-o", path := f"{folder}/server.json"]
