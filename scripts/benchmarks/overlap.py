@@ -222,7 +222,7 @@ def training_data(name, batch):
         ]
         images, labels = images[chosen], labels[chosen]
     else:
-        images = torch.cat(list(compression.photos(range(10 * batch), *compression.IMAGENET)))
+        images = torch.cat(list(compression.photos(range(17 * batch), *compression.IMAGENET)))
         with (DATA / "photos/photos.csv").open(encoding="utf-8") as table:
             labels = torch.tensor([int(own["label"]) for own in csv.DictReader(table)])
     return list(zip(images.split(batch), labels.split(batch), strict=False))
