@@ -25,3 +25,10 @@ def first_line(error: BaseException) -> str:
     """Somebody else's exception, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def reason_of(error: BaseException) -> str:
+    """Why a call to a server failed, as its client is told."""
+    if isinstance(error, PartitionerError):
+        return str(error)
+    return f"The call failed: {first_line(error)}"

@@ -19,6 +19,8 @@ from typing import Literal, NamedTuple
 
 Resource = Literal["device", "uplink", "server", "downlink"]
 MOST_MICRO_BATCHES = 128
+# The most frames that a stream overlaps.
+MOST_FRAMES_UNDER_WAY = 32
 
 
 class Turn(NamedTuple):

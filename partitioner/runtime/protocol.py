@@ -136,6 +136,12 @@ class Sampled(msgspec.Struct):
     loss_code: dict[str, str]
 
 
+class Ready(msgspec.Struct):
+    """The session has the client's settings, and the two sides agree. Only now may it run."""
+
+    session: str
+
+
 class Trace(msgspec.Struct):
     """Trace the path of a call that the client describes, as `retracing` explains.
 

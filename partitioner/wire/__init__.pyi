@@ -30,6 +30,7 @@ from .link_meter import FEWEST_TELLING_BYTES as FEWEST_TELLING_BYTES
 from .link_meter import Transit as Transit
 from .link_probe import answer_probe as answer_probe
 from .link_probe import measure_link as measure_link
+from .link_probe import probe_message as probe_message
 from .paced_link import PacedLink as PacedLink
 from .pipe import Parcel as Parcel
 from .pipe import Pipe as Pipe
@@ -45,3 +46,4 @@ from .transport import dial as dial
 from .transport import gather as gather
 from .transport import listen as listen
 from .transport import size_bytes as size_bytes
+from .wake import Wake as Wake

@@ -35,20 +35,21 @@ class Transit(NamedTuple):
         return max(0.0, elapsed_s - self.up.taking_s - self.held_s - self.down.taking_s)
 
 
-class _Rate:
+class Rate:
     """One direction's rate. The mean is geometric, so that it rises as quickly as it falls."""
 
     def __init__(self) -> None:
         self.bps: float | None = None
-        self._seen_s = -math.inf
+        self.seen_s = -math.inf
 
     def add(self, size_bytes: int, taking_s: float, now_s: float) -> None:
+        """Learn from a message, if it is long enough to tell anything."""
         if size_bytes < FEWEST_TELLING_BYTES:
             return
         seen_bps = 8 * size_bytes / max(taking_s, _SHORTEST_S)
-        kept = math.exp((self._seen_s - now_s) / _MEMORY_S)
+        kept = math.exp((self.seen_s - now_s) / _MEMORY_S)
         self.bps = (self.bps or seen_bps) ** kept * seen_bps ** (1 - kept)
-        self._seen_s = now_s
+        self.seen_s = now_s
 
 
 class LinkMeter:
@@ -58,8 +59,8 @@ class LinkMeter:
         self.rtt_s = 0.0
         self.answered_s = -math.inf
         self._round_trips_s: deque[float] = deque(maxlen=_ROUND_TRIPS)
-        self._up = _Rate()
-        self._down = _Rate()
+        self.up = Rate()
+        self.down = Rate()
 
     def add(self, transit: Transit) -> None:
         """Learn from a call that was answered."""
@@ -69,8 +70,8 @@ class LinkMeter:
             self.rtt_s = min(self._round_trips_s)
             # The rest of this round trip is a pause of the link, which its rate has to show.
             up_s += transit.round_trip_s - self.rtt_s
-        self._up.add(transit.up_bytes, up_s, transit.answered_s)
-        self._down.add(transit.down_bytes, transit.down.taking_s, transit.answered_s)
+        self.up.add(transit.up_bytes, up_s, transit.answered_s)
+        self.down.add(transit.down_bytes, transit.down.taking_s, transit.answered_s)
         self.answered_s = transit.answered_s
 
     @property
@@ -79,4 +80,4 @@ class LinkMeter:
 
         A downlink that has carried only short replies is taken to be as fast as the uplink.
         """
-        return Link(self._up.bps, self._down.bps, self.rtt_s) if self._up.bps else None
+        return Link(self.up.bps, self.down.bps, self.rtt_s) if self.up.bps else None

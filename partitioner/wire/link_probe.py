@@ -19,6 +19,11 @@ _MOST_BYTES = 4_000_000
 _ENOUGH_S = 1.0
 
 
+def probe_message(up_bytes: int, down_bytes: int) -> Message:
+    """A request with so many bytes of padding, for a reply of so many."""
+    return [min(down_bytes, _MOST_BYTES).to_bytes(4, "big"), bytes(up_bytes)]
+
+
 def answer_probe(message: memoryview) -> Message:
     """The server's side: as many bytes as the first four ask for."""
     size_bytes = int.from_bytes(message[:4], "big")
@@ -32,9 +37,9 @@ def measure_link(address: str, **connection: Any) -> Link:
     with closing(Connection(address, **connection)) as line:
 
         def probe(up_bytes: int, down_bytes: int) -> float:
-            message = down_bytes.to_bytes(4, "big") + bytes(up_bytes)
+            message = probe_message(up_bytes, down_bytes)
             start_s = time.perf_counter()
-            line.call("Probe", [message])
+            line.call("Probe", message)
             return time.perf_counter() - start_s
 
         rtt_s = min(probe(0, 0) for _ in range(_PINGS))

@@ -15,6 +15,7 @@ from partitioner.wire.connection import RECONNECT_S, Connection
 from partitioner.wire.framing import Message
 from partitioner.wire.link_meter import LinkMeter, Transit
 from partitioner.wire.pipe_format import REPLY, REQUEST, Arrival, ArrivalClock, Outcome
+from partitioner.wire.wake import Wake
 
 _POLL_S = 0.05
 
@@ -46,7 +47,7 @@ class Pipe:
     """
 
     def __init__(self, line: Connection) -> None:
-        self.wake = threading.Event()
+        self.wake = Wake()
         self.meter = LinkMeter()
         self._line = line
         self._unanswered: deque[Parcel] = deque()
@@ -84,7 +85,6 @@ class Pipe:
     def wait(self, parcel: Parcel, until_s: float = float("inf")) -> bool:
         """`is_answered`, after waiting for that until the monotonic clock shows `until_s`."""
         while True:
-            self.wake.clear()
             if self.is_answered(parcel):
                 return True
             if (left_s := until_s - time.monotonic()) <= 0:
@@ -129,16 +129,21 @@ class Pipe:
             self._open()
 
     def _open(self) -> None:
-        self._stream = _Stream(self._line, self.meter, self.wake)
-        for parcel in self._unanswered:
-            if parcel.outcome is None:
-                self._stream.put(parcel)
+        stream = _Stream(self._line, self.meter, self.wake)
+        try:
+            for parcel in self._unanswered:
+                if parcel.outcome is None:
+                    stream.put(parcel)
+        except KeyboardInterrupt:
+            stream.cancel()
+            raise
+        self._stream = stream
 
 
 class _Stream:
     """One gRPC stream. gRPC has a thread that sends, and this has one that receives."""
 
-    def __init__(self, line: Connection, meter: LinkMeter, wake: threading.Event) -> None:
+    def __init__(self, line: Connection, meter: LinkMeter, wake: Wake) -> None:
         self.opened_s = time.monotonic()
         self.moved_s = self.opened_s
         self.has_ended = False

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from partitioner.core.errors import PartitionerError, first_line
+from partitioner.core.errors import PartitionerError, reason_of
 from partitioner.wire import transport
 from partitioner.wire.connection import Forgotten
 from partitioner.wire.framing import Message
@@ -138,9 +138,7 @@ class _ServedPipe:
             message = future.result()
         else:
             outcome = Outcome.FORGOTTEN if isinstance(error, Forgotten) else Outcome.REFUSED
-            known = isinstance(error, PartitionerError)
-            reason = str(error) if known else f"The call failed: {first_line(error)}"
-            message = [reason[:1000].encode(errors="replace")]
+            message = [reason_of(error)[:1000].encode(errors="replace")]
         held_s = time.monotonic() - arrived_s
         head = REPLY.pack(outcome, transport.size_bytes(message), *arrival, held_s)
         self._outbox.put(_Reply(head, message, transport.fitting_piece_bytes(piece_bytes)))

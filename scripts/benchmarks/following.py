@@ -185,7 +185,9 @@ def outage():
         start_s = time.perf_counter()
         note("start")
         thread.start()
-        answers = [(time.perf_counter(), remote.last_call) for _ in remote.map(camera(thread))]
+        answers = [
+            (time.perf_counter(), remote.last_call) for _ in remote.map(camera(thread), live=True)
+        ]
 
     print(f"\n{len(answers)} of {len(taken_s)} frames answered. The device takes {alone_s:.2f} s.")
     heading("From each event on", "Event", "Frames", "Served", "Latest, s", "First served after, s")

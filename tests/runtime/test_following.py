@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import partitioner as pt
 from partitioner.core.profile import Timing
-from partitioner.runtime.client import follower
+from partitioner.runtime.client import contact, follower, probes
 from partitioner.runtime.client.menu import MARGIN, Menu
 from partitioner.runtime.server.session import Session
 from partitioner.wire import NoAnswer, PacedLink
@@ -29,7 +29,7 @@ LOCAL = "all on the device"
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(follower, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(contact, "_PATIENCE_S", 0.5)
 
 
 class Scale(nn.Module):
@@ -259,3 +259,51 @@ def test_what_cannot_move_is_refused(profiles):
         training = pt.profile(funnel(), repeats=1, warmup=0)
         with pytest.raises(pt.PartitionerError, match="Only an inference client"):
             pt.connect(server.address, funnel(), at=pt.Planner(training, training))
+
+
+@pytest.mark.parametrize("widths", [(512, 512, 512), (8, 512, 2)], ids=["replies", "small calls"])
+def test_the_estimate_recovers_where_the_calls_do_not_time_the_link(widths, monkeypatch):
+    def build():
+        torch.manual_seed(0)
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise((512, *widths))]
+        return pt.Workload(nn.Sequential(*layers).eval(), torch.randn(64, 512))
+
+    monkeypatch.setattr(probes, "_LONGEST_INTERVAL_S", 0.2)
+    measured = pt.profile(build(), mode="inference", repeats=1, warmup=0)
+    sides = (replace(measured, timings=(Timing(s),) * 3, wire=None) for s in (0.1, 0.001))
+    whole = build().model
+    with (
+        pt.Server(build()) as server,
+        closing(PacedLink(server.address, SLOW)) as paced,
+        pt.connect(paced.address, build(), at=pt.Planner(*sides)) as remote,
+    ):
+        call_until(remote, lambda call: call.cut != "all on the server", whole)
+        paced.link = FAST
+        call_until(remote, at("all on the server"), whole)
+
+
+def test_a_change_does_not_make_a_client_wait_for_a_server_with_another_model(profiles, caplog):
+    whole = funnel().model
+    with following(profiles) as (remote, _, servers):
+        servers[0].stop()
+        servers.append(pt.Server(funnel(seed=1), listen=servers[0].address))
+        remote.get_submodule("3").factor = whole[3].factor = 2.0
+        call_until(remote, lambda _: "cannot rejoin" in caplog.text, whole)
+
+
+def test_leaving_a_stream_is_no_outage(profiles, monkeypatch):
+    monkeypatch.setattr(follower, "_LEAST_EXCESS_S", 30.0)
+    monkeypatch.setattr(follower, "_MOST_EXCESS_S", 30.0)
+    with following(profiles, pt.Link("400Mbps", rtt="50ms")) as (remote, _, _):
+        with closing(remote.map(itertools.repeat(torch.ones(64, 512)))) as outputs:
+            next(outputs)
+        remote(torch.ones(64, 512))
+        assert not remote.last_call.fell_back
+
+
+def test_closing_in_an_outage_asks_nothing_of_the_server(profiles):
+    with following(profiles) as (remote, paced, _):
+        paced.replay(OUTAGE)
+        call_until(remote, lambda call: call.fell_back)
+        remote._client._line.call = lambda name, _: pytest.fail(f"It called {name}.")
+        assert remote.close() is None

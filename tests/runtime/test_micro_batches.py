@@ -299,3 +299,18 @@ def test_a_chosen_count_keeps_the_whole_batchs_result_after_any_change(change):
             whole.loss(whole.model(x), labels).backward()
             optimizer.step()
         assert_close(remote.state_dict(), whole.model.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_a_broken_off_step_keeps_its_data_when_the_caller_refills_its_tensors(monkeypatch):
+    def lost(*_):
+        monkeypatch.setattr(Pipe, "wait", wait)
+        raise NoAnswer("lost")
+
+    batches, wait = list(steps([8, 8])), Pipe.wait
+    x, y = (tensor.clone() for tensor in batches[0])
+    with connected(plain, "1") as remote:
+        monkeypatch.setattr(Pipe, "wait", lost)
+        with pytest.raises(NoAnswer):
+            remote.step(x, labels=y)
+        remote.step(x.copy_(batches[1][0]), labels=y.copy_(batches[1][1]))
+        assert_trained(remote, plain(), batches)

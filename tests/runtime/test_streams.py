@@ -14,6 +14,7 @@ import partitioner as pt
 from partitioner.runtime.client import streams
 from partitioner.runtime.server.session import Session
 from partitioner.wire import NoAnswer, PacedLink, pipe_service
+from tests.runtime.test_failures import lose_reply
 from tests.runtime.test_remote import batches, small, train_unsplit
 
 
@@ -111,7 +112,7 @@ def test_a_result_does_not_wait_for_the_next_frame():
     waiting = queue.SimpleQueue()
     inputs = frames(3)
     with connected() as remote:
-        outputs = remote.map(iter(waiting.get, None))
+        outputs = remote.map(iter(waiting.get, None), live=True)
         for x, y in zip(inputs, expected(inputs), strict=True):
             waiting.put(x)
             assert_close(next(outputs), y)
@@ -315,3 +316,95 @@ def test_a_closed_client_ends_its_stream():
         remote.close()
         with pytest.raises(pt.PartitionerError, match="closed"):
             list(outputs)
+
+
+def test_the_source_is_read_on_the_callers_thread_unless_it_is_live():
+    def source():
+        for x in frames(3):
+            threads.add(threading.current_thread())
+            yield x
+
+    with connected() as remote:
+        for live in (False, True):
+            threads = set()
+            assert_close(list(remote.map(source(), live=live)), expected(frames(3)))
+            assert (threading.current_thread() in threads) != live
+
+
+def test_a_live_source_can_be_used_again_while_its_last_read_goes_on():
+    reading, released = threading.Event(), threading.Event()
+
+    def camera():
+        yield from frames(1)
+        reading.set()
+        released.wait(20)
+        yield from frames(4)
+
+    source = camera()
+    with connected() as remote:
+        with closing(remote.map(source, live=True)) as outputs:
+            next(outputs)
+            reading.wait(20)
+        threading.Timer(0.1, released.set).start()
+        assert_close(list(remote.map(source, live=True)), expected(frames(4)[1:]))
+
+
+def test_a_source_that_changes_the_model_under_earlier_frames_is_refused():
+    with connected(seeded(Scaled), at="a", emulate=pt.Link("100Mbps", rtt="200ms")) as remote:
+
+        def sweep():
+            for number, x in enumerate(frames(9)):
+                remote.scale.factor = float(number)
+                yield x
+
+        with pytest.raises(pt.PartitionerError, match="source of the frames has changed the model"):
+            list(remote.map(sweep()))
+
+
+def test_a_write_to_a_plain_tensor_of_the_head_holds_from_the_next_output_on():
+    def build():
+        work = seeded(Scaled)()
+        work.model.shift = torch.zeros(6)
+        return work
+
+    whole = build().model
+    with connected(build, at="a", emulate=pt.Link("100Mbps", rtt="20ms")) as remote:
+        for x, y in zip(frames(12), remote.map(frames(12)), strict=True):
+            assert_close(y, whole(x))
+            for model in (whole, remote):
+                model.shift.add_(1.0)
+
+
+@pytest.mark.parametrize("broken_at", ["Sample", "Put", "Ready"])
+def test_a_server_runs_nothing_for_a_client_whose_reopening_was_broken_off(broken_at):
+    build, x = seeded(Scaled), frames(1)[0]
+    whole, server = build().model, pt.Server(build())
+    with pt.connect(server.address, build(), at="a") as remote:
+        remote.scale.factor = whole.scale.factor = 5.0
+        remote(x)
+        server.stop()
+        server = pt.Server(build(), listen=server.address)
+        line = remote._client._line
+        call = line.call
+
+        def interrupted(name, message):
+            if name == broken_at:
+                line.call = call
+                raise KeyboardInterrupt
+            return call(name, message)
+
+        line.call = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            remote(x)
+        assert_close(list(remote.map([x] * 5)), [whole(x)] * 5)
+    server.stop()
+
+
+def test_a_call_that_was_broken_off_is_not_answered_with_an_old_result():
+    x, whole = frames(1)[0], seeded(Scaled)().model
+    with connected(seeded(Scaled), at="a") as remote:
+        lose_reply(remote, "Run")
+        with pytest.raises(NoAnswer):
+            remote(x)
+        remote.shift = whole.shift = 1.0
+        assert_close(remote(x), whole(x))

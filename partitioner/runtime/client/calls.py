@@ -45,6 +45,11 @@ class Resumable:
         """Whether the server has applied the batch."""
         return any(errand.server_stepped for errand in self.errands)
 
+    @property
+    def changes_state(self) -> bool:
+        """Whether it has run alone because it does. It then cannot be run a second time."""
+        return any(errand.changes_state for errand in self.errands)
+
     def start(self) -> None:
         """Run each micro-batch's head, and send what it made. `finish` raises any error."""
         with HeldInterrupts() as interrupts:
@@ -84,7 +89,9 @@ class Resumable:
         """Take the device's first `count` turns, apart from those that were taken before."""
         for number, turn in enumerate(self._turns[:count]):
             errand = self.errands[turn.micro_batch]
-            is_due = errand.is_alone or errand.turns <= number // len(self.errands)
+            # Each round gives every errand one turn. One that runs alone takes all of its at once.
+            rounds_before = number // len(self.errands)
+            is_due = errand.is_alone or errand.turns <= rounds_before
             if is_due and not errand.is_over:
                 self._advance(errand, interrupts)
 

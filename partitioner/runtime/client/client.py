@@ -23,8 +23,9 @@ from partitioner.runtime.client.menu import Menu
 from partitioner.runtime.client.micro_batches import MicroBatching
 from partitioner.runtime.client.plans import check_plan
 from partitioner.runtime.client.snapshot import Snapshot
+from partitioner.runtime.client.sources import LiveSource, Source, arguments_of, frames_in
 from partitioner.runtime.client.splits import Split, splits_of
-from partitioner.runtime.client.streams import Source, Stream, arguments_of, frames_in, in_frame
+from partitioner.runtime.client.streams import Stream, in_frame
 from partitioner.runtime.client.tail import RemoteTail
 from partitioner.runtime.coding import Coder
 from partitioner.runtime.division import Division
@@ -104,16 +105,19 @@ class Client:
         call = self._broken_off("inference", batch) or self._new_inference(batch, overlaps=False)
         return self._claim(call, batch)
 
-    def map(self, frames: Iterable[Any], *, drop_stale: bool = False) -> Iterator[Any]:
+    def map(
+        self, frames: Iterable[Any], *, live: bool = False, drop_stale: bool = False
+    ) -> Iterator[Any]:
         """The model's output for each frame, in order. `RemoteModel.map` says more."""
         states = self._traced.in_mode("inference").program.graph.states
-        if drop_stale and any(state.kind == "argument" for state in states):
+        live = live or drop_stale
+        if live and any(state.kind == "argument" for state in states):
             raise PartitionerError(
-                "The model writes to its arguments, and drop_stale would give it copies of them."
+                "The model writes to its arguments, and a live source would give it copies of them."
             )
-        if states and not drop_stale:
+        if states and not live:
             return self._one_by_one(frames_in(frames))
-        return self._overlapped(frames_in(frames), drop_stale=drop_stale)
+        return self._overlapped(frames_in(frames), live=live, drop_stale=drop_stale)
 
     def _one_by_one(self, frames: Iterator[Any]) -> Iterator[Any]:
         """A frame may depend on the state that the last one left, which the user may change."""
@@ -126,7 +130,7 @@ class Client:
             self.last_call.frame = number
             yield output
 
-    def _overlapped(self, frames: Iterator[Any], *, drop_stale: bool) -> Iterator[Any]:
+    def _overlapped(self, frames: Iterator[Any], *, live: bool, drop_stale: bool) -> Iterator[Any]:
         def begin(frame: Any) -> Resumable:
             for broken_off in self._calls.values():
                 broken_off.finish()
@@ -137,7 +141,7 @@ class Client:
 
         pipe = self._tail.pipe
         snapshot = Snapshot(self._first["inference"].program.recording, lambda: self._steps_begun)
-        source = Source(frames, pipe.wake, drop_stale=drop_stale)
+        source = LiveSource(frames, pipe.wake, drop_stale=drop_stale) if live else Source(frames)
         with closing(Stream(source, begin, pipe, snapshot)) as stream:
             for call in stream:
                 self.last_call = call.record
@@ -180,6 +184,8 @@ class Client:
             return None
         saved = None
         try:
+            if self._follower and not self._follower.is_reachable():
+                raise NoAnswer("The server is away.")
             # The server saves only a tail with steps that were not fetched. Any other is brought up
             # to date here, with the optimizer, which whoever has the weights may want to save too.
             if self._keep and not self._tail.has_unfetched_steps:
@@ -226,12 +232,17 @@ class Client:
         if changes := tail.changes(mode):
             # The frames that are under way began with the old settings, and keep them.
             self._drain()
-            tail.defer_changes() if self._follower else tail.send_changes(changes)
+            if self._follower:
+                tail.defer_changes()
+            else:
+                tail.send_changes(changes)
         if not self._follower:
             return self._splits[0]
         split = self._splits[self._follower.choose()]
-        if tail.owes_settings and (split := self._reachable(split)).uses_the_server(mode):
-            tail.send_owed_settings()
+        if tail.owes_settings:
+            split = self._reachable(split)
+            if split.uses_the_server(mode):
+                tail.send_owed_settings()
         return split
 
     def _reachable(self, split: Split) -> Split:
@@ -259,6 +270,8 @@ class Client:
             return sum(losses)
 
         split = self._begin("training")
+        # An evaluation that was broken off is no answer for the weights to come.
+        self._calls.pop("inference", None)
         parts = self._batching.divide("training", batch).parts
         optimizer.follow(self._tail, lr)
         updates = optimizer.begin_step(lr)
@@ -300,6 +313,10 @@ class Client:
             self.last_call = call.record
         except BaseException:
             call.remember(batch)
+            if call.mode == "inference" and not self._first["inference"].program.graph.states:
+                # It has changed nothing. A retry starts afresh, with the model as it then is.
+                call.abandon()
+                del self._calls["inference"]
             raise
         del self._calls[call.mode]
         return call.result

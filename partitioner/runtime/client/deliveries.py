@@ -32,6 +32,9 @@ class Delivery(ABC):
     def detach(self) -> None:  # noqa: B027
         """Stop depending on the tensors that the message was made from."""
 
+    def replaced(self) -> None:  # noqa: B027
+        """The device has done the server's work, since no reply came."""
+
     def abandon(self) -> None:  # noqa: B027
         """The reply is no longer wanted."""
 

@@ -187,7 +187,7 @@ class Errand:
             with self._timed("device_s"):
                 own = ask.run_here(delivery.has_reply)
             if own:
-                delivery.abandon()
+                delivery.replaced()
                 record.fell_back = True
                 return own
         with self._timed("packing_s"):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,10 @@ class Task:
     has_asked: bool = False
 
 
+class _NoKnownRoute(Exception):
+    """The call takes a path that has yet to be traced."""
+
+
 class _Overtaken(Exception):
     """The server's reply came while the device was doing the same work."""
 
@@ -70,13 +75,13 @@ class Exchanges:
     def of(self, task: Task) -> Exchange:
         """Its result is the model's output or, in training, its share of the loss."""
         if task.overlaps or task.before_tracing:
-            if found := (yield from self._on_its_route(task, may_trace=False)):
-                return found[0]
+            with suppress(_NoKnownRoute):
+                return (yield from self._on_its_route(task, may_trace=False))
             # A trace takes the model over, and reaches the server outside the pipe.
             yield Demand.ALONE_TO_TRACE
             if task.before_tracing:
                 task.split = task.before_tracing(task.split)
-        return (yield from self._on_its_route(task, may_trace=True))[0]
+        return (yield from self._on_its_route(task, may_trace=True))
 
     def request(self, division: Division, **fields: Any) -> Run:
         """The header of the next request."""
@@ -92,7 +97,7 @@ class Exchanges:
         )
 
     def _on_its_route(self, task: Task, *, may_trace: bool) -> Exchange:
-        """Try each route that the call may take. Returns a list of its result, or an empty one."""
+        """Try each route that the call may take. Returns its result."""
         router = self._routers[task.mode, task.split.first[task.mode].cut]
         run = self._train if task.mode == "training" else self._infer
         for call in router.calls(*task.batch, self._is_usable, may_trace=may_trace):
@@ -111,8 +116,8 @@ class Exchanges:
                     yield from self._ask(task, division, {}, undo=True)
                 continue
             router.passed(call)
-            return [result]
-        return []
+            return result
+        raise _NoKnownRoute
 
     def _is_usable(self, route: Route) -> bool:
         return isinstance(route, Division) and self._tail.knows(route)

@@ -23,8 +23,7 @@ class Menu:
 
     They are all prepared when the client connects, so a move costs nothing. None breaks a
     constraint, apart from a deadline, which depends on the link. The largest tail comes first.
-    `on_device` is the number of the plan that needs no server, and `least_up_bytes` is the
-    smallest request of the others.
+    `on_device` is the number of the plan that needs no server.
     """
 
     def __init__(self, planner: Planner, radio: Radio | None = None) -> None:
@@ -52,7 +51,6 @@ class Menu:
         remote = {(p.stages, p.compression): p for p in found if _tail_size(p)}.values()
         self.plans = sorted(remote, key=lambda plan: (-_tail_size(plan), plan.up_bytes))
         self.plans = self.plans[:: math.ceil(len(self.plans) / (MOST_CUTS - 1)) or 1]
-        self.least_up_bytes = min((plan.up_bytes for plan in self.plans), default=None)
         self.on_device = None
         local = problem.unsplit_plans(unit.at(_UPLINKS_BPS[1])).get("device")
         if local and not local.violations:

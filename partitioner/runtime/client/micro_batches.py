@@ -13,7 +13,7 @@ from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
 from partitioner.core.schedule import MOST_MICRO_BATCHES
 from partitioner.introspection.looks import Change, Watch
-from partitioner.introspection.places import LOSS
+from partitioner.introspection.places import LOSS, rebuild
 from partitioner.runtime.client.exchanges import Batch
 from partitioner.runtime.client.snapshot import present_looks
 from partitioner.runtime.client.splits import Split
@@ -56,6 +56,7 @@ class MicroBatching:
             work = traced.work
             self._signature = Signature.of(work.model)
             self._recording = split.first[mode].program.recording
+            self._writes_arguments = bool(split.first[mode].program.overwritten)
             self._settle()
             labels = work.labels if mode == "training" else None
             self._splitter_for((work.args, work.kwargs, labels))
@@ -71,6 +72,9 @@ class MicroBatching:
             splitter = self._splitter_for(batch)
         if splitter is None:
             return Divided([(batch, 1.0)])
+        if mode == "training" and not self._writes_arguments:
+            # A step that is broken off may be completed after the caller has refilled its tensors.
+            batch = rebuild(batch, lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)
         parts = splitter.split(*batch, self._count)
         return Divided([((p.args, p.kwargs, p.labels), p.weight) for p in parts], splitter.join)
 

@@ -72,15 +72,18 @@ class RemoteModel(nn.Module):
         self._check_is_in_eval_mode()
         return self._client.infer(args, kwargs)
 
-    def map(self, frames: Iterable[Any], *, drop_stale: bool = False) -> Iterator[Any]:
+    def map(
+        self, frames: Iterable[Any], *, live: bool = False, drop_stale: bool = False
+    ) -> Iterator[Any]:
         """The model's output for each frame, in order, with the device, link and server all busy.
 
         A frame is the model's argument, a tuple of its arguments, or a dict of them. `frames` may
-        be endless, and is read a little ahead on another thread. With `drop_stale` it is read as
-        fast as it gives frames, and only the newest is run. `last_call.frame` says which that was.
+        be endless, and is read a little ahead. A `live` source is read on another thread, so that
+        no output waits for its next frame. With `drop_stale` it is also read as fast as it gives
+        frames, and only the newest is run. `last_call.frame` says which that was.
         """
         self._check_is_in_eval_mode()
-        return self._client.map(frames, drop_stale=drop_stale)
+        return self._client.map(frames, live=live, drop_stale=drop_stale)
 
     def _check_is_in_eval_mode(self) -> None:
         if self.training:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from partitioner.introspection import internals
@@ -32,9 +33,10 @@ class Snapshot:
         return True
 
     def _take(self) -> None:
-        model = self._recording.model
         self._watch = Watch(present_looks(self._recording))
-        self._tensors = [*model.parameters(), *model.buffers()]
+        held = [value for look in self._watch.looks for value in look.entries.values()]
+        held += (value.source for value in self._recording.values)
+        self._tensors = list({id(t): t for t in held if isinstance(t, torch.Tensor)}.values())
         self._stamps = self._read_stamps()
 
     def _read_stamps(self) -> list[object]:

@@ -1,88 +1,21 @@
 """A stream of frames, of which several are under way at once."""
 
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.introspection.places import detached_copy
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.runtime.client.calls import Resumable
 from partitioner.runtime.client.snapshot import Snapshot
+from partitioner.runtime.client.sources import Frame, Source
 from partitioner.wire import Pipe
-from partitioner.workloads import Workload
 
-MOST_FRAMES_UNDER_WAY = 32
 # Until the first reply shows what the parts take, there is a frame for each of them.
 _FIRST_FRAMES_UNDER_WAY = 4
 _TIMED_FRAMES = 8
-
-
-class Frame(NamedTuple):
-    """`number` is its position in the source, from 0."""
-
-    number: int
-    value: Any
-
-
-class Source:
-    """Reads frames on a thread of its own, so that no result waits for the next frame to come.
-
-    It holds one frame, as a copy, since a camera may fill the same tensor again. If it may
-    `drop_stale` frames, it reads on and keeps the newest. `wake` is set when it has news.
-    """
-
-    def __init__(self, frames: Iterator[Any], wake: threading.Event, *, drop_stale: bool) -> None:
-        self._wake = wake
-        self._drop_stale = drop_stale
-        self._changed = threading.Condition()
-        self._held: Frame | None = None
-        self._has_ended = False
-        self._is_closed = False
-        self.error: BaseException | None = None
-        threading.Thread(target=self._read, args=(frames,), daemon=True).start()
-
-    def take(self) -> Frame | None:
-        """The next frame, if it has come."""
-        with self._changed:
-            frame = self._held
-            self._held = None
-            self._changed.notify()
-        return frame
-
-    @property
-    def is_exhausted(self) -> bool:
-        """Whether there will be no more frames."""
-        return self._has_ended and self._held is None
-
-    def close(self) -> None:
-        """Read no more."""
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-
-    def _read(self, frames: Iterator[Any]) -> None:
-        try:
-            for number, value in enumerate(frames):
-                frame = Frame(number, detached_copy(value))
-                with self._changed:
-                    self._held = frame
-                    self._wake.set()
-                    self._changed.wait_for(self._wants_a_frame)
-                    if self._is_closed:
-                        return
-        except BaseException as error:
-            self.error = error
-        finally:
-            self._has_ended = True
-            self._wake.set()
-
-    def _wants_a_frame(self) -> bool:
-        return self._held is None or self._drop_stale or self._is_closed
 
 
 class Window:
@@ -145,14 +78,13 @@ class Stream:
 
     def __iter__(self) -> Iterator[Resumable]:
         while self._begun or not (self._failure or self._is_exhausted()):
-            self._pipe.wake.clear()
             if self._begun and (call := self._finish_the_oldest()):
-                self._snapshot.renew()
                 yield call
-                if self._snapshot.renew():
-                    self._start_over()
-            elif not self._begin_another():
+                self._start_over_if_changed()
+            elif not self._begin_another() and (self._begun or self._source.is_live):
                 self._pipe.pause()
+                if self._source.is_live:
+                    self._start_over_if_changed()
         if failure := self._failure or self._source.error:
             raise failure
 
@@ -168,7 +100,7 @@ class Stream:
     def _begin_another(self) -> bool:
         if self._failure or len(self._begun) >= self._window.size:
             return False
-        frame = self._waiting.popleft() if self._waiting else self._source.take()
+        frame = self._waiting.popleft() if self._waiting else self._read()
         if frame is None:
             return False
         start_s = time.perf_counter()
@@ -177,7 +109,17 @@ class Stream:
         except Exception as error:
             self._waiting.appendleft(frame)
             self._failure = in_frame(frame.number, error)
+        self._snapshot.renew()  # What the call itself has changed is not the user's doing.
         return True
+
+    def _read(self) -> Frame | None:
+        frame = self._source.take()
+        if not self._source.is_live and self._snapshot.renew() and self._begun:
+            raise PartitionerError(
+                "The source of the frames has changed the model, while earlier frames were under "
+                "way. Change it in the loop over the outputs, or call the model for each frame."
+            )
+        return frame
 
     def _finish_the_oldest(self) -> Resumable | None:
         """Its call, or None if a reply has yet to come."""
@@ -188,15 +130,18 @@ class Stream:
             call.finish()
         except Exception as error:
             raise in_frame(frame.number, error) from error
+        self._snapshot.renew()
         self._begun.popleft()
         call.record.frame = frame.number
         call.record.total_s = time.perf_counter() - start_s
         self._window.add(call, self._pipe.meter.rtt_s)
         return call
 
-    def _start_over(self) -> None:
+    def _start_over_if_changed(self) -> None:
         """A frame that has changed the model's state cannot run twice, and keeps its result."""
-        while self._begun and not any(own.changes_state for own in self._begun[-1].call.errands):
+        if not self._snapshot.renew():
+            return
+        while self._begun and not self._begun[-1].call.changes_state:
             frame, call, _ = self._begun.pop()
             call.abandon()
             self._waiting.appendleft(frame)
@@ -213,33 +158,3 @@ def in_frame(number: int, error: Exception) -> PartitionerError:
     vars(named)["frame"] = number
     named.__cause__ = error
     return named
-
-
-def frames_in(frames: Any) -> Iterator[Any]:
-    """Iterating over one frame would give its samples or its keys, so that is refused."""
-    if isinstance(frames, torch.Tensor | Mapping | str) or not isinstance(frames, Iterable):
-        raise PartitionerError(
-            f"map takes an iterable of frames, and not a {type(frames).__name__}. Give a list or a "
-            "generator, or divide a batch with batch.split(1)."
-        )
-    return iter(frames)
-
-
-def arguments_of(frame: Any, work: Workload) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A frame is the model's one argument, a tuple or a list of its arguments, or a dict of them.
-
-    If the example's one argument is itself a list or a dict, so is the frame.
-    """
-    for kind in (list, Mapping):
-        if len(work.args) == 1 and isinstance(work.args[0], kind) and isinstance(frame, kind):
-            return (frame,), {}
-    if isinstance(frame, Mapping):
-        return (), dict(frame)
-    if not isinstance(frame, tuple | list):
-        return (frame,), {}
-    if len(frame) > (most := len(work.args) + len(work.kwargs)):
-        raise PartitionerError(
-            f"It has {len(frame)} parts, and the example has {most}. Leave any labels out, as in "
-            "map(x for x, _ in loader), or give the arguments by name in a dict."
-        )
-    return tuple(frame), {}

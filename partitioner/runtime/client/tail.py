@@ -36,13 +36,14 @@ from partitioner.runtime.protocol import (
     Fetched,
     Put,
     Ran,
+    Ready,
     Updates,
 )
 from partitioner.runtime.reliance import check_state_is_the_clients
 from partitioner.runtime.traced import TracedWorkload
 from partitioner.runtime.values import Reader
 from partitioner.tracing import Detour, device_for
-from partitioner.wire import Connection, Forgotten, Message, Pipe, size_bytes
+from partitioner.wire import Connection, Forgotten, Message, NoAnswer, Pipe, size_bytes
 
 
 class RemoteTail:
@@ -300,13 +301,13 @@ class RemoteTail:
         """Ask the server for a place, start its state from the model's, and compare the two."""
         self._handshake = Handshake(self._traced, self.key, self._splits, self._updates, self._keep)
         self.opened = self._handshake.open(self._send)
-        if not self._mirror:
-            return
         try:
-            entries, tensors = self._mirror.opening_entries(self.opened.state)
-            if entries:
-                self._handshake.put(self._send, self.pack(Put(self.key, entries), tensors))
-            self._handshake.compare(self._send, self.pack)
+            if self._mirror:
+                entries, tensors = self._mirror.opening_entries(self.opened.state)
+                if entries:
+                    self._handshake.put(self._send, self.pack(Put(self.key, entries), tensors))
+                self._handshake.compare(self._send, self.pack)
+            self._send(*self.ready())
         except PartitionerError:
             self._leave()
             raise
@@ -325,6 +326,9 @@ class RemoteTail:
             self._mirror.give_up()
         try:
             self.check_reopening([self._send(*call) for call in self.reopening()])
+            self._send(*self.ready())
+        except NoAnswer:
+            raise
         except PartitionerError:
             self._leave()
             raise
@@ -340,6 +344,14 @@ class RemoteTail:
         """Raise unless the replies to those calls show a server that computes the same."""
         self.opened = self._handshake.check(replies)
         self.openings += 1
+
+    def ready(self) -> tuple[str, Message]:
+        """The call that ends an opening. Until then the server runs nothing for this client."""
+        return "Ready", encode(Ready(self.key), {})
+
+    def roll_call(self) -> tuple[str, Message]:
+        """A call that changes nothing, and shows whether the server knows this client."""
+        return "Put", encode(Put(self.key, []), {})
 
     def _every_setting(self) -> Message:
         assert self._mirror

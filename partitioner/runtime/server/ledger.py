@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.schedule import MOST_MICRO_BATCHES
+from partitioner.core.errors import PartitionerError, reason_of
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY, MOST_MICRO_BATCHES
 from partitioner.runtime.protocol import Run
 from partitioner.wire import Message
 
 # No client has more requests under way. This bounds the memory, whatever a client says.
-_MOST_KEPT = 32 * MOST_MICRO_BATCHES
+_MOST_KEPT = MOST_FRAMES_UNDER_WAY * MOST_MICRO_BATCHES
 
 
 class Ledger:
@@ -34,9 +34,7 @@ class Ledger:
                 self._outcomes[sequence] = run()
             except Exception as error:
                 # The error itself would keep the failed call's activations alive.
-                known = isinstance(error, PartitionerError)
-                reason = str(error) if known else f"The call failed: {first_line(error)}"
-                self._outcomes[sequence] = PartitionerError(reason)
+                self._outcomes[sequence] = PartitionerError(reason_of(error))
         if isinstance(outcome := self._outcomes[sequence], Exception):
             raise outcome
         return outcome

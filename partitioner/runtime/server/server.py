@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from partitioner import wire
-from partitioner.core.errors import PartitionerError, first_line
+from partitioner.core.errors import PartitionerError, reason_of
 from partitioner.core.files import PathLike, check_writable
 from partitioner.core.profile import Mode
 from partitioner.core.units import format_bytes, parse_bytes
@@ -31,6 +31,7 @@ from partitioner.runtime.protocol import (
     Open,
     Opened,
     Put,
+    Ready,
     Run,
     Sample,
     Trace,
@@ -121,6 +122,7 @@ class Server:
             "Open": self._open,
             "Put": self._put,
             "Sample": self._sample,
+            "Ready": self._ready,
             "Trace": self._trace,
             "Run": self._run,
             "Fetch": self._fetch,
@@ -255,12 +257,15 @@ class Server:
     @collector_paused()
     def _open(self, message: memoryview) -> Message:
         request, _ = decode(message, Open)
+        trains = any(blueprint.mode == "training" for blueprint in request.blueprints)
+        if request.session in self._seats and not trains:
+            # An opening that was broken off may have changed settings. This one starts afresh.
+            self._seats.leave(request.session, 0)
         if request.session not in self._seats:
             try:
                 self._check_agreement(request)
             except PartitionerError as error:
                 raise Refusal("mismatch", str(error)) from None
-            trains = any(blueprint.mode == "training" for blueprint in request.blueprints)
             saving = trains and request.keep
             self._seats.make_room(saving=saving)
             session = Session(self._traced, request, self._max_message_bytes, self._codecs)
@@ -305,6 +310,11 @@ class Server:
         request, tensors = self._decode_crossing(message, Sample)
         return self._seats.session(request.session).sample(request, tensors)
 
+    def _ready(self, message: memoryview) -> Message:
+        request, _ = decode(message, Ready)
+        self._seats.session(request.session).is_ready = True
+        return []
+
     def _trace(self, message: memoryview) -> Message:
         request, tensors = decode(message, Trace, self._traced.device)
         self._seats.session(request.session).trace(request, tensors)
@@ -347,16 +357,12 @@ def _with_port(address: str, port: int) -> str:
 
 def _refusing(handler: Callable[[memoryview, str], Message]) -> wire.Handler:
     def handle(message: memoryview, context: Any) -> Message:
-        code = grpc.StatusCode.FAILED_PRECONDITION
         try:
             return handler(message, context.peer())
-        except Forgotten as error:
-            code = grpc.StatusCode.NOT_FOUND
-            reason = str(error)
-        except PartitionerError as error:
-            reason = str(error)
         except Exception as error:
-            reason = f"The call failed: {first_line(error)}"
+            is_unknown = isinstance(error, Forgotten)
+            code = grpc.StatusCode.NOT_FOUND if is_unknown else grpc.StatusCode.FAILED_PRECONDITION
+            reason = reason_of(error)
         return list(context.abort(code, reason[:1000]))
 
     return handle

@@ -62,7 +62,7 @@ from partitioner.runtime.server.ledger import Ledger
 from partitioner.runtime.server.residence import Residence
 from partitioner.runtime.traced import TracedWorkload, roots_of
 from partitioner.runtime.values import has_address
-from partitioner.wire import Codec, Message
+from partitioner.wire import Codec, Forgotten, Message
 
 _FETCH_BYTES = 64_000_000
 
@@ -89,6 +89,7 @@ class Session:
         self._name = f"tail-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.safetensors"
         self._steps = 0
         self._ledger = Ledger()
+        self.is_ready = False
         self._undo: Undo | None = None
         self._divisions = {
             (b.mode, b.cut, 0): Division(traced.in_mode(b.mode), b.stages, cut=b.cut)
@@ -193,6 +194,8 @@ class Session:
 
     def run(self, request: Run, tensors: Named) -> Message:
         """The reply to one request. One that is sent again gets the same reply, or error."""
+        if not self.is_ready:
+            raise Forgotten("It has not finished taking a new place.")
         return self._ledger.reply(request, lambda: self._run(request, tensors))
 
     def _run(self, request: Run, tensors: Named) -> Message:
