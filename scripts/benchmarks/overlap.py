@@ -18,6 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import compression
+import numpy as np
 import torch
 import training
 from common import DATA, OUTPUT, heading, in_turns, row
@@ -49,12 +50,16 @@ def chosen(names):
 
 
 def frame_s(remote, frames, plan):
-    """The mean time between outputs, once the pipeline is full."""
+    """The mean time between outputs once the pipeline is full, and the busier machine's time."""
     filling = 4 + round(plan.total_s / plan.step_s)
     count = max(10, round(STREAM_S / plan.step_s))
     with closing(remote.map(itertools.cycle(frames))) as outputs:
-        times_s = [time.perf_counter() for _ in itertools.islice(outputs, filling + count + 1)]
-    return (times_s[-1] - times_s[filling]) / count
+        wanted = itertools.islice(outputs, filling + count + 1)
+        times_s, calls = zip(
+            *[(time.perf_counter(), remote.last_call) for _ in wanted], strict=True
+        )
+    computing_s = np.mean([(own.device_s + own.packing_s, own.server_s) for own in calls], axis=0)
+    return (times_s[-1] - times_s[filling]) / count, computing_s.max()
 
 
 @contextmanager
@@ -85,7 +90,7 @@ def call(remote, frames):
 
 def streams():
     columns = ["Model", "Link", "Plan", "Slowest part", "Planned, ms", "Stream, ms", "Error"]
-    heading("A stream's time for each frame", *columns, "Loop, ms")
+    heading("A stream's time for each frame", *columns, "Busier machine, ms", "Loop, ms")
     errors = []
     for name in chosen(compression.MODELS):
         source, calibration, frames = pretrained(name)
@@ -101,14 +106,15 @@ def streams():
                     if not plan.is_split:
                         continue
                     with clients(target, source, 1, [plan]) as (remote,):
-                        measured_s = frame_s(remote, frames, plan)
+                        measured_s, busier_s = frame_s(remote, frames, plan)
                         (loop_s,) = in_turns([functools.partial(call, remote, iter(frames))], 5)
                 errors.append(abs(plan.step_s / measured_s - 1))
                 parts = {"device": plan.device_s, "link": plan.up_s, "server": plan.server_s}
                 row(
                     *(name, describe(wanted), plan.label, max(parts, key=parts.get)),
                     *(f"{1e3 * plan.step_s:.1f}", f"{1e3 * measured_s:.1f}"),
-                    *(f"{plan.step_s / measured_s - 1:+.1%}", f"{1e3 * loop_s:.0f}"),
+                    *(f"{plan.step_s / measured_s - 1:+.1%}", f"{1e3 * busier_s:.1f}"),
+                    f"{1e3 * loop_s:.0f}",
                 )
     summarize(errors)
 
@@ -259,7 +265,7 @@ def codecs():
                         clients(target, source, 1, [plan, ask(private="input")]) as (own, plain),
                         slowed(),
                     ):
-                        own_s = frame_s(own, frames, plan)
+                        own_s, _ = frame_s(own, frames, plan)
                         (plain_s,) = in_turns([functools.partial(call, plain, iter(frames))], 3)
                 add(name, "stream", wanted, plan, own_s, plain_s)
     for name in chosen(["cifar", "resnet18"]):
