@@ -1,13 +1,16 @@
 """Running clients for real along a rate trace."""
 
+import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.files import PathLike
 from partitioner.core.link import Link, Radio, RateTrace
+from partitioner.core.plan import Plan
 from partitioner.core.profile import Profile
 from partitioner.core.replay import Replay, ReplayedClient, ReplayedFrame
 from partitioner.core.units import format_seconds, parse_seconds
@@ -23,6 +26,7 @@ from partitioner.wire import PacedLink
 _DEFAULT_DURATION_S = 60.0
 _LONGEST_S = 86_400.0
 _WARMUP_FRAMES = 3
+_TURN_S = 5.0
 # Each plan of the client that knows the rates takes a place, and a server has 8 by default.
 _PLACES_ON_A_REMOTE = 6
 _QUICK_LINK = Link("1Gbps")
@@ -49,7 +53,7 @@ def verify_trace(
     progress: bool | None = None,
     **options: Any,
 ) -> Replay:
-    """Run three inference clients in turn, each on the rate trace's `duration` from `start` on.
+    """Run three inference clients in turns, each on the rate trace's `duration` from `start` on.
 
     One follows its link, one keeps the best fixed cut for that part of the rate trace, and one
     knows the rates ahead. `duration` defaults to the rest of the rate trace, or 60 s if that is
@@ -72,7 +76,7 @@ def verify_trace(
     duration_s = changing.duration_s
     mean = Link(changing.up.mean_bps, changing.down.mean_bps, rtt, radio=radio)
     steady = Foresight([fixed], changing, 1)
-    places = MOST_CLIENTS if remote is None else _PLACES_ON_A_REMOTE
+    places = MOST_CLIENTS - 2 if remote is None else _PLACES_ON_A_REMOTE
     foresight = Foresight([fixed, *allowed_plans(planner.problem, mean)], changing, places)
     with Sandbox() as stack:
         say = stack.enter_context(ProgressLine("verify", shown=progress))
@@ -89,12 +93,8 @@ def verify_trace(
             paced = stack.enter_context(closing(PacedLink(remote, mean)))
             testbed.use_server(remote, token, tls_ca, paced)
         track = _Track(testbed, paced, (uplink, downlink), mean)
-        say(f"client 1 of 3, following the link for {format_seconds(duration_s)}")
-        following = track.run_following(menu)
-        say(f"client 2 of 3, {fixed.label}")
-        kept = track.run_foreseeing(steady)
-        say("client 3 of 3, knowing the rates ahead")
-        foreseeing = track.run_foreseeing(foresight)
+        say("connecting")
+        following, kept, foreseeing = track.race(menu, [steady, foresight], say)
     return Replay(
         model=device.model,
         start_s=start_s,
@@ -124,8 +124,15 @@ def _part(
     return uplink.part(start_s, duration_s), downlink and downlink.part(start_s, duration_s)
 
 
+class _Runner(NamedTuple):
+    """`choose` gives the client for a frame that begins at that position of the rate traces."""
+
+    choose: Callable[[float], Client]
+    frames: list[ReplayedFrame]
+
+
 class _Track:
-    """Each run has new connections, and begins at the start of the rate traces."""
+    """Each client begins at the start of the rate traces, and keeps its own position in them."""
 
     def __init__(
         self,
@@ -139,47 +146,51 @@ class _Track:
         self._rates = rates
         self._mean = mean
 
-    def run_following(self, menu: Menu) -> list[ReplayedFrame]:
-        """It connects and warms up at the mean rates, which are all that it knows at the start."""
-        self._paced.link = self._mean
-        with (
-            Sandbox(self._testbed.traced.work.model),
-            self._testbed.client(menu, _LONGEST_S, real=True) as client,
-        ):
-            self._warm_up(client)
-            return self._run(lambda _: client)
+    def race(
+        self, menu: Menu, foresights: list[Foresight], say: Callable[[str], None]
+    ) -> list[list[ReplayedFrame]]:
+        """The frames of the client that follows the link, and those of one for each foresight.
 
-    def run_foreseeing(self, foresight: Foresight) -> list[ReplayedFrame]:
-        """Each plan has a client that is connected and warm, so a move costs nothing."""
-        self._paced.link = _QUICK_LINK
+        They take short turns, so that a change in the machine's speed falls on all alike.
+        """
+        duration_s = sum(self._rates[0].durations_s)
         with Sandbox(self._testbed.traced.work.model), ExitStack() as stack:
-            clients = []
-            for plan in foresight.plans:
-                client = stack.enter_context(self._testbed.client(plan, _LONGEST_S, real=True))
-                self._warm_up(client)
-                clients.append(client)
-            return self._run(lambda start_s: clients[foresight.choose(start_s)])
+            # A client that closes in an outage would wait for its end.
+            quicken = functools.partial(setattr, self._paced, "link", _QUICK_LINK)
+            quicken()
+            others = [self._foreseeing(stack, foresight) for foresight in foresights]
+            # The mean rates are all that it knows at the start.
+            self._paced.link = self._mean
+            following = self._warm(stack, menu)
+            stack.callback(quicken)
+            runners = [_Runner(choose, []) for choose in (lambda _: following, *others)]
+            self._paced.replay(*self._rates)
+            for turn in range(math.ceil(duration_s / _TURN_S)):
+                say(f"{format_seconds(turn * _TURN_S)} of {format_seconds(duration_s)}")
+                for runner in runners:
+                    self._run(runner, min((turn + 1) * _TURN_S, duration_s))
+        return [runner.frames for runner in runners]
 
-    def _warm_up(self, client: Client) -> None:
+    def _foreseeing(self, stack: ExitStack, foresight: Foresight) -> Callable[[float], Client]:
+        """Each plan has a client that is connected and warm, so a move costs nothing."""
+        clients = [self._warm(stack, plan) for plan in foresight.plans]
+        return lambda start_s: clients[foresight.choose(start_s)]
+
+    def _warm(self, stack: ExitStack, at: Plan | Menu) -> Client:
+        client = stack.enter_context(self._testbed.client(at, _LONGEST_S, real=True))
         for number in range(_WARMUP_FRAMES):
             client.infer(*self._testbed.example(number)[:2])
+        return client
 
-    def _run(self, choose: Callable[[float], Client]) -> list[ReplayedFrame]:
-        frames: list[ReplayedFrame] = []
-        duration_s = sum(self._rates[0].durations_s)
-        self._paced.link = self._mean
-        self._paced.replay(*self._rates)
-        try:
-            while (start_s := self._paced.position_s) < duration_s or not frames:
-                client = choose(start_s)
-                args, kwargs, _ = self._testbed.example(len(frames))
-                began_s = time.perf_counter()
-                client.infer(args, kwargs)
-                latency_s = time.perf_counter() - began_s
-                record = client.last_call
-                assert record
-                frames.append(ReplayedFrame(start_s, latency_s, record.cut, record.fell_back))
-        finally:
-            # A client that closes in an outage would wait for its end.
-            self._paced.link = _QUICK_LINK
-        return frames
+    def _run(self, runner: _Runner, until_s: float) -> None:
+        frames = runner.frames
+        self._paced.restart(frames[-1].start_s + frames[-1].latency_s if frames else 0.0)
+        while (start_s := self._paced.position_s) < until_s or not frames:
+            client = runner.choose(start_s)
+            args, kwargs, _ = self._testbed.example(len(frames))
+            began_s = time.perf_counter()
+            client.infer(args, kwargs)
+            latency_s = time.perf_counter() - began_s
+            record = client.last_call
+            assert record
+            frames.append(ReplayedFrame(start_s, latency_s, record.cut, record.fell_back))

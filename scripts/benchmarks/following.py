@@ -1,12 +1,12 @@
 """A client that follows its link: along the public LTE trace, and through an outage and a restart.
 
-The device has no AVX. With `namespaces` first, the link is two network namespaces: `tc` sets the
-rates, and an outage drops every packet. Further arguments choose `lte` or `outage`, and models.
+`lte` has the device of `slow_device`, and `outage` one without AVX. With `namespaces` first, the
+link is two network namespaces: `tc` sets the rates, and an outage drops every packet. Further
+arguments choose the models.
 """
 
 import itertools
 import subprocess
-import sys
 import threading
 import time
 from contextlib import ExitStack, closing
@@ -15,26 +15,25 @@ from unittest import mock
 import compression
 import torch
 from common import DATA, heading, median_s, row
+from msgspec.structs import replace
 from overlap import chosen, pretrained
+from slow_device import SLOWNESS, slowed
 from testbed import (
     ACCESS,
     IN_NAMESPACE,
     SERVER_SPACE,
-    WEAK,
     both_profiles,
-    in_namespaces,
     run,
     serving,
     shape,
     shaping,
-    weaken,
+    start,
 )
 
 import partitioner as pt
 from partitioner.wire import Connection, PacedLink
 
-# Each model, and what is private.
-DRIVES = {"resnet50": (), "vit": "input"}
+DRIVES = ["resnet18", "resnet50"]
 OUTAGE_S = 30
 FRAME_INTERVAL_S = 0.5
 
@@ -55,27 +54,27 @@ class ShapedLink:
     link = property(fset=_set_link)
 
     def replay(self, *traces):
+        self._traces = traces
+
+    def restart(self, position_s):
         self.close()
-        self._origin_s = time.monotonic()
+        self._origin_s = time.monotonic() - position_s
         self._stopped.clear()
-        self._threads = [
-            threading.Thread(target=self._follow, args=own) for own in enumerate(traces)
-        ]
+        self._threads = [threading.Thread(target=self._follow, args=[way]) for way in (0, 1)]
         for thread in self._threads:
             thread.start()
 
-    def _follow(self, way, trace):
-        space = shaping(way, 1)[0]
-        command = ["tc", "-n", space, "-batch", "-"]
+    def _follow(self, way):
+        trace = self._traces[way]
+        command = ["tc", "-n", shaping(way, 1)[0], "-batch", "-"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as tc:
-            end_s = 0.0
-            intervals = zip(trace.durations_s, trace.rates_bps, strict=True)
-            for duration_s, rate_bps in itertools.cycle(intervals):
-                # tbf has no rate of 0.
-                print(shaping(way, max(rate_bps / 1e6, 0.008))[1], file=tc.stdin, flush=True)
-                end_s += duration_s
-                if self._stopped.wait(end_s - self.position_s):
-                    return
+            ends_s = itertools.accumulate(itertools.cycle(trace.durations_s))
+            for end_s, rate_bps in zip(ends_s, itertools.cycle(trace.rates_bps), strict=False):
+                if end_s > self.position_s:
+                    # tbf has no rate of 0.
+                    print(shaping(way, max(rate_bps / 1e6, 0.008))[1], file=tc.stdin, flush=True)
+                    if self._stopped.wait(end_s - self.position_s):
+                        return
 
     @property
     def position_s(self):
@@ -89,7 +88,7 @@ class ShapedLink:
 
 def lte():
     columns = ["Following, ms", "Knows the rates, ms", "Behind it", "Best fixed cut, ms"]
-    heading("Mean latency", "Model", "Private", *columns, "Moves", "Worst frame, s", "Fixed, worst")
+    heading("Mean latency", "Model", *columns, "Moves", "Worst frame, s", "Fixed, worst")
     ways = (pt.import_trace(DATA / f"links/ATT-LTE-driving-2016.{way}") for way in ("up", "down"))
     uplink, downlink = ways
     for name in chosen(DRIVES):
@@ -103,8 +102,12 @@ def lte():
                 stack.enter_context(
                     mock.patch("partitioner.verification.testbed.Connection", direct)
                 )
+            server = pt.profile(pt.workload(source, batch=1), mode="inference", budget=3)
+            stack.enter_context(slowed())
             result = pt.verify_trace(
-                *both_profiles(source, 1, "inference"),
+                # `verify` takes no scaled profile, but this process really is that slow.
+                replace(server.scaled(SLOWNESS), scale=1.0),
+                server,
                 uplink,
                 downlink,
                 model=source,
@@ -114,13 +117,13 @@ def lte():
                 duration=min(sum(uplink.durations_s), sum(downlink.durations_s)),
                 data=frames,
                 calibration=calibration,
-                private=DRIVES[name],
+                private="input",
                 **ACCESS,
             )
         result.save(compression.OUTPUT / f"{name}-lte{'-namespaces' * IN_NAMESPACE}.json")
         own, best, fixed = result.following, result.foreseeing, result.fixed
         row(
-            *(name, "yes" if DRIVES[name] else "no", f"{1e3 * own.mean_s:.0f}"),
+            *(name, f"{1e3 * own.mean_s:.0f}"),
             *(f"{1e3 * best.mean_s:.0f}", f"{own.mean_s / best.mean_s - 1:+.1%}"),
             *(f"{1e3 * fixed.mean_s:.0f} ({fixed.frames[0].cut})", own.moves),
             *(f"{own.worst_s:.2f}", f"{fixed.worst_s:.2f}"),
@@ -207,10 +210,4 @@ def outage():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["namespaces"]:
-        in_namespaces(sys.argv[2:], WEAK)
-    else:
-        weaken()
-        torch.set_num_threads(1)
-        for section in [own for own in (lte, outage) if own.__name__ in sys.argv] or (lte, outage):
-            section()
+    start({lte: False, outage: True})

@@ -1,8 +1,7 @@
 """Streams and micro-batches, run for real. Every input is private, and only true splits count.
 
-`streams` and `steps` have a device without AVX. `codecs` has one that is 20 times slower than the
-server: it sleeps for 19 times what its computing thread has just used. With `namespaces` first,
-the link is two network namespaces. Further arguments choose the models.
+`streams` and `steps` have a device without AVX. `codecs` has that of `slow_device`. With
+`namespaces` first, the link is two network namespaces. Further arguments choose the models.
 """
 
 import csv
@@ -11,31 +10,26 @@ import itertools
 import math
 import statistics
 import sys
-import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from unittest import mock
 
 import compression
 import numpy as np
 import torch
 import training
 from common import DATA, OUTPUT, heading, in_turns, row
+from slow_device import SLOWNESS, slowed
 from testbed import (
     ACCESS,
-    WEAK,
     both_profiles,
-    in_namespaces,
     linked,
     serving,
-    weaken,
+    start,
 )
 
 import partitioner as pt
-from partitioner.wire import Connection, Pipe
 
-SLOWNESS = 20
 MODELS = Path(__file__).with_name("overlap_models.py")
 # Each one's batch, and the smaller sizes that are profiled.
 TRAINED = {"cifar": (128, [8, 32]), "resnet18": (16, [1, 2, 4]), "vit_tiny": (8, [1, 2])}
@@ -189,37 +183,6 @@ def steps():
     print(f"Speed-up, geometric mean: {statistics.geometric_mean(gains):.2f}×")
 
 
-@contextmanager
-def slowed():
-    """Before it sends, waits or returns, the main thread sleeps as long as a slow one needs."""
-    paid_s = time.thread_time()
-
-    def pay():
-        nonlocal paid_s
-        if threading.current_thread() is threading.main_thread():
-            time.sleep((SLOWNESS - 1) * (time.thread_time() - paid_s))
-            paid_s = time.thread_time()
-
-    def paying(method, *, afterwards):
-        def wrapped(*args, **kwargs):
-            if not afterwards:
-                pay()
-            result = method(*args, **kwargs)
-            if afterwards:
-                pay()
-            return result
-
-        return wrapped
-
-    with ExitStack() as stack:
-        before = [(Pipe, "send"), (Pipe, "pause"), (Connection, "call")]
-        after = [(pt.RemoteModel, "forward"), (pt.RemoteModel, "step")]
-        for owner, name in (*before, *after):
-            wrapped = paying(getattr(owner, name), afterwards=(owner, name) in after)
-            stack.enter_context(mock.patch.object(owner, name, wrapped))
-        yield
-
-
 def training_data(name, batch):
     if name == "cifar":
         images, labels = training.read("train")
@@ -292,14 +255,4 @@ def codecs():
 
 
 if __name__ == "__main__":
-    section = next((own for own in (streams, steps, codecs) if own.__name__ in sys.argv), None)
-    if section is None:
-        sys.exit("Name streams, steps or codecs.")
-    if sys.argv[1] == "namespaces":
-        in_namespaces(sys.argv[2:], {} if section is codecs else WEAK)
-    else:
-        if section is not codecs:
-            weaken()
-        torch.set_num_threads(1)
-        OUTPUT.mkdir(exist_ok=True)
-        section()
+    start({streams: True, steps: True, codecs: False})

@@ -11,6 +11,9 @@ import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+import torch
+from common import OUTPUT
+
 import partitioner as pt
 from partitioner.wire import PacedLink
 
@@ -136,3 +139,17 @@ def in_namespaces(arguments, environment):
         settings = {"BENCHMARK_FOLDER": folder, "PARTITIONER_TOKEN": secrets.token_hex(16)}
         command = ["ip", "netns", "exec", DEVICE_SPACE, sys.executable, sys.argv[0], *arguments]
         subprocess.run(command, env=os.environ | settings | environment, check=True)
+
+
+def start(sections):
+    """Run the section that the arguments name. Each is a function, with whether it has no AVX."""
+    section = next((own for own in sections if own.__name__ in sys.argv), None)
+    if section is None:
+        sys.exit(f"Name one of: {', '.join(own.__name__ for own in sections)}.")
+    if sys.argv[1] == "namespaces":
+        return in_namespaces(sys.argv[2:], WEAK if sections[section] else {})
+    if sections[section]:
+        weaken()
+    torch.set_num_threads(1)
+    OUTPUT.mkdir(exist_ok=True)
+    return section()

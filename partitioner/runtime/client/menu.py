@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
@@ -58,7 +59,9 @@ class Menu:
             self.plans.append(replace(local, options=options))
         if not self.plans:
             planner.plan(unit.at(_UPLINKS_BPS[1]))  # This raises, with the constraint to blame.
-        self._quantities = [problem.quantities(problem.candidate_of(p)) for p in self.plans]
+        self._quantities = np.array(
+            [problem.quantities(problem.candidate_of(p)) for p in self.plans]
+        )
 
     def best(self, link: Link) -> int:
         """The best plan's number. If none keeps the deadline, this raises as the planner does."""
@@ -84,8 +87,13 @@ class Menu:
         return float(times_s.sum() - times_s[cost.compute[0]] - times_s[cost.packing[0]])
 
     def _ranks(self, link: Link) -> list[tuple[bool, float]]:
+        """Whether each plan breaks a limit, and its objective. This runs before every call."""
         link = self._with_radio(link)
-        return [self._problem.rules.rank(own, link) for own in self._quantities]
+        values = (self._quantities @ self._problem.cost.objective(link).T).max(axis=1)
+        breaks = np.zeros(len(values), dtype=bool)
+        for weights, most, _ in self._problem.rules.limits(link):
+            breaks |= self._quantities @ weights > most
+        return list(zip(breaks.tolist(), values.tolist(), strict=True))
 
     def _with_radio(self, link: Link) -> Link:
         return Link(link.uplink_bps, link.downlink_bps, link.rtt_s, radio=self._radio)
