@@ -53,6 +53,10 @@ class Coder:
         self._for_gradients = {t: self._find(n, None) for t, n in coding.gradient_codecs.items()}
         used = (*PRECISIONS.values(), *self._for_values.values(), *self._for_gradients.values())
         self.known = {codec.key: codec for codec in used}
+        self.for_samples = self
+        if coding.sample_codec:
+            self.for_samples = Coder(Coding(codecs={EVERY_TENSOR: coding.sample_codec}))
+            self.known |= self.for_samples.known
         self._chosen: WeakKeyDictionary[Division, tuple[dict[str, Codec], dict[str, Codec]]]
         self._chosen = WeakKeyDictionary()
         self._tried: WeakKeyDictionary[Division, dict[str, bool]] = WeakKeyDictionary()

@@ -65,12 +65,14 @@ class Coding(msgspec.Struct):
     """The names of the codecs for tensors and for their gradients, and what those were fitted with.
 
     Each key is the name of a tensor that goes up, or `EVERY_TENSOR`. All else has the `precision`.
+    A `sample_codec` takes the place of all those while the two sides are compared.
     """
 
     precision: str = "fp32"
     codecs: dict[str, str] = {}
     gradient_codecs: dict[str, str] = {}
     fits: dict[str, Fit] = {}
+    sample_codec: str | None = None
 
 
 class Open(msgspec.Struct):

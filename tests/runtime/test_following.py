@@ -307,3 +307,9 @@ def test_closing_in_an_outage_asks_nothing_of_the_server(profiles):
         call_until(remote, lambda call: call.fell_back)
         remote._client._line.call = lambda name, _: pytest.fail(f"It called {name}.")
         assert remote.close() is None
+
+
+def test_connecting_does_not_send_the_largest_cut_uncompressed(profiles):
+    with following(profiles, private="input") as (remote, _, _):
+        sent = [len(m[0]) for name, m in remote._client._tail.reopening() if name == "Sample"]
+        assert 0 < sum(sent) < remote._client._splits[0].at.up_bytes / 3

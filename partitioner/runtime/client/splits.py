@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
@@ -10,6 +12,7 @@ from partitioner.execution import CutChoice
 from partitioner.runtime.client.menu import Menu
 from partitioner.runtime.coding import Coder
 from partitioner.runtime.division import Division, divide
+from partitioner.runtime.protocol import Coding
 from partitioner.runtime.traced import TracedWorkload
 
 
@@ -32,6 +35,11 @@ class Split(NamedTuple):
         return bool(self.first[mode].remote.nodes)
 
 
+def _coarse_samples(coding: Coding) -> Coding:
+    """Both sides decode the same sample, so it compares them however coarse it is."""
+    return replace(coding, sample_codec="step:1")
+
+
 def splits_of(
     traced: TracedWorkload, at: CutChoice | Menu, mode: Mode, coder: Coder | Callable[[Plan], Coder]
 ) -> list[Split]:
@@ -40,7 +48,11 @@ def splits_of(
         assert isinstance(coder, Coder)
         return [Split(at, coder, divide(traced, at, mode))]
     assert callable(coder)
-    splits = [Split(p, coder(p), divide(traced, p, mode, cut)) for cut, p in enumerate(at.plans)]
+    splits = []
+    for cut, plan in enumerate(at.plans):
+        # A cut for a fast link must not slow down connecting on a slow one.
+        own = coder(plan) if plan.compression else Coder(_coarse_samples(coder(plan).coding))
+        splits.append(Split(plan, own, divide(traced, plan, mode, cut)))
     graph = traced.in_mode(mode).program.graph
     remote = {node for split in splits for node in split.first[mode].remote.nodes}
     for state in graph.states:

@@ -37,6 +37,7 @@ from partitioner.runtime.protocol import (
     Put,
     Ran,
     Ready,
+    Sample,
     Updates,
 )
 from partitioner.runtime.reliance import check_state_is_the_clients
@@ -100,7 +101,9 @@ class RemoteTail:
     def pack(self, header: object, tensors: Named, division: Division | None = None) -> Message:
         """A message that the server will take. Only a `division`'s tensors are encoded."""
         if division:
-            message = self._splits[division.cut].coder.request(division, header, tensors)
+            coder = self._splits[division.cut].coder
+            coder = coder.for_samples if isinstance(header, Sample) else coder
+            message = coder.request(division, header, tensors)
         else:
             message = encode(header, tensors)
         if size_bytes(message) > (limit := self.room_bytes):
