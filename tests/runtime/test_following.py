@@ -309,7 +309,14 @@ def test_closing_in_an_outage_asks_nothing_of_the_server(profiles):
         assert remote.close() is None
 
 
-def test_connecting_does_not_send_the_largest_cut_uncompressed(profiles):
-    with following(profiles, private="input") as (remote, _, _):
+def test_connecting_does_not_send_the_largest_cut_uncompressed():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 2))
+        return pt.Workload(model.eval(), torch.randn(64, 8))
+
+    here = pt.profile(build(), mode="inference", repeats=1, warmup=0)
+    planner = pt.Planner(here, here, pin={"1": "device", "2": "server"})
+    with pt.Server(build()) as server, pt.connect(server.address, build(), at=planner) as remote:
         sent = [len(m[0]) for name, m in remote._client._tail.reopening() if name == "Sample"]
-        assert 0 < sum(sent) < remote._client._splits[0].at.up_bytes / 3
+        assert 0 < sum(sent) < planner.plan(FAST).up_bytes / 5
