@@ -152,9 +152,9 @@ def steps():
     errors, gains = [], []
     for name in chosen(TRAINED):
         source = f"{MODELS}:{name}"
-        batch, smaller = TRAINED[name]
-        work = pt.workload(source)
-        with serving(source) as (address, _):
+        batch, smaller = (8, [1, 2]) if name == "resnet18" else TRAINED[name]
+        work = pt.workload(source, batch=batch)
+        with serving(source, f"--batch={batch}") as (address, _):
             profiles = both_profiles(source, batch, "training", smaller)
             shared = {"batch_size": batch, "pin": {PINNED[name]: "server"}}
             wanted = comparable_link(pt.Planner(*profiles, private="input", **shared))

@@ -37,4 +37,4 @@ def resnet18():
 
 
 def vit_tiny():
-    return _classifier(timm.create_model("vit_tiny_patch16_224"), 16, 224, 1000)
+    return _classifier(timm.create_model("vit_tiny_patch16_224"), 8, 224, 1000)

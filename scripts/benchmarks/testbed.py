@@ -101,14 +101,12 @@ def both_profiles(name, batch, mode, smaller=()):
     work = pt.workload(name, batch=batch)
     sizes = [*smaller, batch]
     several = sizes if smaller else None
-    device = pt.profile(
-        work, mode=mode, batch_sizes=several, device="cpu", threads=1, budget=3 * len(sizes)
-    )
+    device = pt.profile(work, mode=mode, batch_sizes=several, device="cpu", threads=1, budget=3)
     with tempfile.TemporaryDirectory() as folder:
         options = [
             f"--batch={','.join(map(str, sizes))}",
             f"--mode={mode}",
-            f"--budget={3 * len(sizes)}s",
+            "--budget=3s",
             *SERVER_MACHINE,
         ]
         command = [*PARTITIONER, "profile", name, *options, "-o", path := f"{folder}/server.json"]

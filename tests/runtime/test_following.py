@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import partitioner as pt
 from partitioner.core.profile import Timing
 from partitioner.runtime.client import contact, follower, probes
-from partitioner.runtime.client.menu import MARGIN, Menu
+from partitioner.runtime.client.menu import MARGIN, STEADY_CALLS, Menu
 from partitioner.runtime.server.session import Session
 from partitioner.wire import NoAnswer, PacedLink
 from partitioner.wire.link_meter import LinkMeter, Transit
@@ -225,6 +225,17 @@ def test_a_wavering_estimate_at_a_switch_point_moves_the_cut_at_most_once(profil
         meter.add(Transit(10**5, up, 0.0, 10, Arrival(1.0, 0.0), number / 5, number / 5 + up[1]))
         cuts.append(menu.next_after(cuts[-1], meter.link))
     assert len(list(itertools.groupby(cuts))) <= 2
+
+
+def test_a_small_gain_is_taken_once_it_has_lasted(profiles):
+    planner = pt.Planner(*profiles)
+    menu = Menu(planner)
+    link = pt.Link(0.92 * planner.sweep().regions[-1].from_bps)
+    cuts = [menu.best(FAST)]
+    for _ in range(STEADY_CALLS):
+        cuts.append(menu.next_after(cuts[-1], link))
+    assert cuts == [cuts[0]] * STEADY_CALLS + [menu.best(link)]
+    assert cuts[-1] != cuts[0]
 
 
 def test_the_meter_tells_the_rates_from_the_round_trip_and_from_queues():

@@ -301,6 +301,21 @@ def test_a_chosen_count_keeps_the_whole_batchs_result_after_any_change(change):
         assert_close(remote.state_dict(), whole.model.state_dict(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:2 micro-batches give")
+@pytest.mark.parametrize("at", ["2", ["2", "3"]])
+def test_a_broken_off_step_is_completed_in_train_mode_after_eval(at, monkeypatch):
+    def lost(*_):
+        monkeypatch.setattr(Pipe, "wait", wait)
+        raise NoAnswer("lost")
+
+    batches, wait = [(x.float(), y) for x, y in steps([8])], Pipe.wait
+    with connected(small, at, 2) as remote:
+        monkeypatch.setattr(Pipe, "wait", lost)
+        with pytest.raises(NoAnswer):
+            remote.step(batches[0][0], labels=batches[0][1])
+        assert_close(remote.eval().state_dict(), accumulate(small(), batches, 2))
+
+
 def test_a_broken_off_step_keeps_its_data_when_the_caller_refills_its_tensors(monkeypatch):
     def lost(*_):
         monkeypatch.setattr(Pipe, "wait", wait)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import partitioner as pt
-from partitioner.runtime.client import streams
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.runtime.server.session import Session
 from partitioner.wire import NoAnswer, PacedLink, pipe_service
 from tests.runtime.test_failures import lose_reply
@@ -92,7 +92,7 @@ def test_an_endless_source_is_read_only_a_little_ahead_and_may_reuse_its_tensor(
         with closing(remote.map(camera())) as outputs:
             for number, y in zip(range(200), outputs, strict=False):
                 assert_close([y], expected([torch.full((4, 6), number / 100)]))
-                assert len(read) <= number + streams.MOST_FRAMES_UNDER_WAY + 3
+                assert len(read) <= number + MOST_FRAMES_UNDER_WAY + 3
         assert not remote._client._traffic.under_way
         assert_close([remote(*frames(1))], expected(frames(1)))
 
@@ -105,7 +105,7 @@ def test_the_server_keeps_only_the_replies_that_may_be_asked_for_again():
         for _ in remote.map(frames(200)):
             pass
         kept = server._seats.session(remote._client._tail.key)._ledger._outcomes
-        assert 0 < len(kept) <= streams.MOST_FRAMES_UNDER_WAY
+        assert 0 < len(kept) <= MOST_FRAMES_UNDER_WAY
 
 
 def test_a_result_does_not_wait_for_the_next_frame():
@@ -408,3 +408,24 @@ def test_a_call_that_was_broken_off_is_not_answered_with_an_old_result():
             remote(x)
         remote.shift = whole.shift = 1.0
         assert_close(remote(x), whole(x))
+
+
+def test_a_stream_keeps_to_the_plans_limit_of_memory():
+    def build():
+        torch.manual_seed(0)
+        return pt.Workload(nn.Sequential(nn.Identity(), nn.Tanh()).eval(), torch.ones(250, 1000))
+
+    def source():
+        for number in range(12):
+            ahead.append(number - len(outputs))
+            yield torch.ones(250, 1000)
+
+    here = pt.profile(build(), mode="inference", repeats=1, warmup=0)
+    peak_bytes = pt.plan(here, here, "wifi", at="0").device_memory_bytes
+    # Each further frame holds 4 MB.
+    plan = pt.plan(here, here, "wifi", at="0", memory_limit=peak_bytes + 5_000_000)
+    ahead, outputs = [], []
+    with connected(build, at=plan, emulate=pt.Link("1Gbps", rtt="50ms")) as remote:
+        outputs.extend(remote.map(source()))
+    assert max(ahead) <= 1
+    assert len(outputs) == 12

@@ -9,6 +9,7 @@ from typing import Any
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
 from partitioner.core.profile import Mode
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.execution import CutChoice, present_autocast
 from partitioner.hardware import settle_allocator
 from partitioner.introspection.modes import overrides_train
@@ -21,11 +22,11 @@ from partitioner.runtime.client.head_optimizer import HeadOptimizer
 from partitioner.runtime.client.interrupts import HeldInterrupts
 from partitioner.runtime.client.menu import Menu
 from partitioner.runtime.client.micro_batches import MicroBatching
-from partitioner.runtime.client.plans import check_plan
+from partitioner.runtime.client.plans import check_plan, frames_that_fit
 from partitioner.runtime.client.snapshot import Snapshot
 from partitioner.runtime.client.sources import LiveSource, Source, arguments_of, frames_in
 from partitioner.runtime.client.splits import Split, splits_of
-from partitioner.runtime.client.streams import Stream, in_frame
+from partitioner.runtime.client.streams import Stream, Window, in_frame
 from partitioner.runtime.client.tail import RemoteTail
 from partitioner.runtime.coding import Coder
 from partitioner.runtime.division import Division
@@ -142,10 +143,15 @@ class Client:
         pipe = self._tail.pipe
         snapshot = Snapshot(self._first["inference"].program.recording, lambda: self._steps_begun)
         source = LiveSource(frames, pipe.wake, drop_stale=drop_stale) if live else Source(frames)
-        with closing(Stream(source, begin, pipe, snapshot)) as stream:
+        with closing(Stream(source, begin, pipe, snapshot, self._window())) as stream:
             for call in stream:
                 self.last_call = call.record
                 yield call.result
+
+    def _window(self) -> Window:
+        planned = [(own.at, own.first["inference"]) for own in self._splits]
+        counts = (frames_that_fit(at, first) for at, first in planned if isinstance(at, Plan))
+        return Window(min(counts, default=MOST_FRAMES_UNDER_WAY))
 
     def step(self, args: Any, kwargs: Any, labels: Any, lr: float | None) -> float:
         """Train on one batch, or complete the step on it that was broken off. Returns the loss."""

@@ -108,6 +108,8 @@ class Exchanges:
             if self._tail.has_unfetched_steps and not division.remote.nodes:
                 self._fetch()
             task.has_asked = False
+            # A call that was broken off may go on after the user has switched the mode.
+            division.set_flags(self._model)
             try:
                 result = yield from run(task, division, call)
             except OtherPath as failure:

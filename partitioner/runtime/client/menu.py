@@ -11,9 +11,11 @@ from partitioner.core.plan import Plan
 from partitioner.planning import Planner, sweep_of
 from partitioner.runtime.protocol import MOST_CUTS
 
-# A cut gives way only to one that is predicted to be better by this fraction. Two cuts that are
-# about equal therefore do not take turns as the estimate wavers.
+# A cut gives way to one that is predicted to be better by this fraction, or by the smaller one for
+# so many calls in a row. So two that are about equal do not take turns as the estimate wavers.
 MARGIN = 0.1
+STEADY_MARGIN = 0.05
+STEADY_CALLS = 6
 _UPLINKS_BPS = (1e3, 1e11)
 # With a free downlink and no round trip, no cut is hidden behind running all on the device.
 _FREE_DOWNLINK = 1e6
@@ -44,6 +46,7 @@ class Menu:
             raise PartitionerError("Energy needs the radio's powers. Pass radio= to connect.")
         self._problem = problem
         self._radio = radio
+        self._calls_behind = 0
         unit = Link(1.0, _FREE_DOWNLINK, radio=radio)
         questions = [problem.varied(deadline_s=None)]
         if options.deadline_s is not None:
@@ -72,11 +75,15 @@ class Menu:
         return number
 
     def next_after(self, present: int, link: Link) -> int:
-        """The plan to move to, which is `present` unless another is allowed and clearly better."""
+        """The next call's plan: `present`, unless another is allowed and clearly better."""
         ranks = self._ranks(link)
         breaks_a_limit, value = best = min(ranks)
         present_breaks, present_value = ranks[present]
-        if not breaks_a_limit and (present_breaks or value < (1 - MARGIN) * present_value):
+        is_behind = value < (1 - STEADY_MARGIN) * present_value
+        self._calls_behind = self._calls_behind + 1 if is_behind else 0
+        is_beaten = value < (1 - MARGIN) * present_value or self._calls_behind >= STEADY_CALLS
+        if not breaks_a_limit and (present_breaks or is_beaten):
+            self._calls_behind = 0
             return ranks.index(best)
         return present
 

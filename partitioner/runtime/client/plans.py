@@ -6,6 +6,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.core.units import format_bytes
 from partitioner.hardware import choose_device
 from partitioner.runtime.agreement import weights_summary
@@ -112,10 +113,7 @@ def _check_memory(plan: Plan, division: Division) -> None:
     limit = plan.options.memory_limit_bytes
     if limit is None:
         return
-    model = division.program.recording.model
-    counted = set(division.state(model, division.head, division.last))
-    others = {*model.parameters(), *model.buffers()} - counted
-    held = sum(map(_stored_bytes, others))
+    held = _tails_bytes(division)
     peak = (plan.device_memory_bytes or 0) + held
     if peak > limit:
         raise PartitionerError(
@@ -123,6 +121,26 @@ def _check_memory(plan: Plan, division: Division) -> None:
             f"{format_bytes(peak)}, over the plan's limit of {format_bytes(limit)}. Plan with a "
             "limit that leaves room for them, or deploy only the head from pt.split."
         )
+
+
+def frames_that_fit(plan: Plan, division: Division) -> int:
+    """How many frames a stream may have under way, within the plan's limit of memory.
+
+    Each further one holds a copy of its inputs, what it sends, the message, and the reply.
+    """
+    limit = plan.options.memory_limit_bytes
+    if limit is None:
+        return MOST_FRAMES_UNDER_WAY
+    crossing = (division.described(name) for name in (*division.up, *division.up, *division.down))
+    frame_bytes = sum(tensor.size_bytes for tensor in (*division.program.graph.inputs, *crossing))
+    spare_bytes = limit - (plan.device_memory_bytes or 0) - _tails_bytes(division)
+    return min(1 + max(0, spare_bytes) // max(1, frame_bytes), MOST_FRAMES_UNDER_WAY)
+
+
+def _tails_bytes(division: Division) -> int:
+    model = division.program.recording.model
+    counted = set(division.state(model, division.head, division.last))
+    return sum(map(_stored_bytes, {*model.parameters(), *model.buffers()} - counted))
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ from torch import nn
 
 from partitioner.introspection import internals
 from partitioner.introspection.looks import Look, Watch
-from partitioner.introspection.modules import is_scripted, unwrap
+from partitioner.introspection.modules import TORCHS_OWN, is_scripted, unwrap
 from partitioner.introspection.places import LOSS, Place
 from partitioner.runtime.client.changes import stamp
 from partitioner.tracing import Recording
@@ -56,7 +56,8 @@ def present_looks(recording: Recording, loss: Any = None) -> list[Look]:
         ]
     for place, module in modules:
         if not is_scripted(module):
-            tables = (*internals.HOOK_TABLES, *internals.REGISTRIES)
-            looks.append(Look.at(place, module))
+            tables = (*internals.HOOK_TABLES, internals.PARAMETERS, internals.BUFFERS)
+            looks.append(whole := Look.at(place, module))
+            whole.ignored.update(TORCHS_OWN)
             looks += (Look.at(place.child(name), vars(module)[name]) for name in tables)
     return looks

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from partitioner.core.errors import PartitionerError, first_line
-from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.runtime.client.calls import Resumable
 from partitioner.runtime.client.snapshot import Snapshot
 from partitioner.runtime.client.sources import Frame, Source
@@ -21,12 +20,13 @@ _TIMED_FRAMES = 8
 class Window:
     """How many frames to have under way: enough to keep the slowest part busy, and one more.
 
-    Any further frame would only wait in a queue, and grow stale.
+    Any further frame would only wait in a queue, and grow stale. There are never over `limit`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._needed = deque([_FIRST_FRAMES_UNDER_WAY], maxlen=_TIMED_FRAMES)
-        self._most = MOST_FRAMES_UNDER_WAY
+        self._most = limit
 
     @property
     def size(self) -> int:
@@ -39,7 +39,7 @@ class Window:
 
     def add(self, call: Resumable, rtt_s: float) -> None:
         """Learn from a frame that is done."""
-        self._most = min(self._most + 1, MOST_FRAMES_UNDER_WAY)
+        self._most = min(self._most + 1, self._limit)
         if transits := [errand.transit for errand in call.errands if errand.transit]:
             parts_s = (
                 call.record.device_s + call.record.packing_s,
@@ -64,17 +64,26 @@ class Stream:
     """
 
     def __init__(
-        self, source: Source, begin: Callable[[Any], Resumable], pipe: Pipe, snapshot: Snapshot
+        self,
+        source: Source,
+        begin: Callable[[Any], Resumable],
+        pipe: Pipe,
+        snapshot: Snapshot,
+        window: Window,
     ) -> None:
         self._source = source
         self._begin = begin
         self._pipe = pipe
         self._snapshot = snapshot
-        self._window = Window()
+        self._window = window
         self._begun: deque[_Begun] = deque()
         # Frames that were read and are not under way. With a `_failure`, the first of them has it.
         self._waiting: deque[Frame] = deque()
         self._failure: BaseException | None = None
+        # A call may change the model too, as a pruning hook does. Looking takes time, so such a
+        # change is set aside only before reading, and once one has been taken for the user's.
+        self._has_computed = False
+        self._has_started_over = False
 
     def __iter__(self) -> Iterator[Resumable]:
         while self._begun or not (self._failure or self._is_exhausted()):
@@ -83,8 +92,6 @@ class Stream:
                 self._start_over_if_changed()
             elif not self._begin_another() and (self._begun or self._source.is_live):
                 self._pipe.pause()
-                if self._source.is_live:
-                    self._start_over_if_changed()
         if failure := self._failure or self._source.error:
             raise failure
 
@@ -109,12 +116,17 @@ class Stream:
         except Exception as error:
             self._waiting.appendleft(frame)
             self._failure = in_frame(frame.number, error)
-        self._snapshot.renew()  # What the call itself has changed is not the user's doing.
+        self._has_computed = True
         return True
 
     def _read(self) -> Frame | None:
+        if self._source.is_live:
+            return self._source.take()
+        if self._has_computed:
+            self._snapshot.renew()
+        self._has_computed = False
         frame = self._source.take()
-        if not self._source.is_live and self._snapshot.renew() and self._begun:
+        if frame and self._snapshot.renew() and self._begun:
             raise PartitionerError(
                 "The source of the frames has changed the model, while earlier frames were under "
                 "way. Change it in the loop over the outputs, or call the model for each frame."
@@ -130,7 +142,8 @@ class Stream:
             call.finish()
         except Exception as error:
             raise in_frame(frame.number, error) from error
-        self._snapshot.renew()
+        if self._has_started_over:
+            self._snapshot.renew()
         self._begun.popleft()
         call.record.frame = frame.number
         call.record.total_s = time.perf_counter() - start_s
@@ -139,8 +152,10 @@ class Stream:
 
     def _start_over_if_changed(self) -> None:
         """A frame that has changed the model's state cannot run twice, and keeps its result."""
+        self._has_computed = False
         if not self._snapshot.renew():
             return
+        self._has_started_over = True
         while self._begun and not self._begun[-1].call.changes_state:
             frame, call, _ = self._begun.pop()
             call.abandon()
