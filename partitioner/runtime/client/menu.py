@@ -11,11 +11,13 @@ from partitioner.core.plan import Plan
 from partitioner.planning import Planner, sweep_of
 from partitioner.runtime.protocol import MOST_CUTS
 
-# A cut gives way to one that is predicted to be better by this fraction, or by the smaller one for
-# so many calls in a row. So two that are about equal do not take turns as the estimate wavers.
+# A cut gives way to one that is predicted to be better by `MARGIN`, or by `STEADY_MARGIN` for so
+# many calls in a row. Each move of that second kind makes the next wait longer, until there is one
+# of the first. So two cuts that are about equal do not take turns as the estimate wavers.
 MARGIN = 0.1
-STEADY_MARGIN = 0.05
-STEADY_CALLS = 6
+STEADY_MARGIN = 0.03
+STEADY_CALLS = 4
+_LONGER = 4
 _UPLINKS_BPS = (1e3, 1e11)
 # With a free downlink and no round trip, no cut is hidden behind running all on the device.
 _FREE_DOWNLINK = 1e6
@@ -47,6 +49,7 @@ class Menu:
         self._problem = problem
         self._radio = radio
         self._calls_behind = 0
+        self._calls_needed = STEADY_CALLS
         unit = Link(1.0, _FREE_DOWNLINK, radio=radio)
         questions = [problem.varied(deadline_s=None)]
         if options.deadline_s is not None:
@@ -81,11 +84,12 @@ class Menu:
         present_breaks, present_value = ranks[present]
         is_behind = value < (1 - STEADY_MARGIN) * present_value
         self._calls_behind = self._calls_behind + 1 if is_behind else 0
-        is_beaten = value < (1 - MARGIN) * present_value or self._calls_behind >= STEADY_CALLS
-        if not breaks_a_limit and (present_breaks or is_beaten):
-            self._calls_behind = 0
-            return ranks.index(best)
-        return present
+        is_clear = present_breaks or value < (1 - MARGIN) * present_value
+        if breaks_a_limit or not (is_clear or self._calls_behind >= self._calls_needed):
+            return present
+        self._calls_behind = 0
+        self._calls_needed = STEADY_CALLS if is_clear else _LONGER * self._calls_needed
+        return ranks.index(best)
 
     def wait_s(self, number: int, link: Link) -> float:
         """How long that plan's reply should take, from when its request is sent."""
