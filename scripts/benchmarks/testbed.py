@@ -1,6 +1,7 @@
 """A device and a server on one machine: two processes, or two network namespaces under `tc tbf`.
 
-Each has one thread, so that two cores are enough. Namespaces need root, iproute2 and openssl.
+Each has one thread, so that two cores are enough. Namespaces need root, iproute2 and openssl,
+and pretrained models that an earlier run has downloaded.
 """
 
 import os
@@ -135,6 +136,7 @@ def in_namespaces(arguments, environment):
             ):
                 run(f"ip -n {space} {command}")
         settings = {"BENCHMARK_FOLDER": folder, "PARTITIONER_TOKEN": secrets.token_hex(16)}
+        settings["HF_HUB_OFFLINE"] = "1"  # The namespaces reach only each other.
         command = ["ip", "netns", "exec", DEVICE_SPACE, sys.executable, sys.argv[0], *arguments]
         subprocess.run(command, env=os.environ | settings | environment, check=True)
 

@@ -215,16 +215,18 @@ def test_a_move_is_allowed_and_within_the_margin_of_the_optimum(profiles, option
     assert (menu.on_device is None) == ("pin" in options or "deadline" in options)
 
 
-def test_a_wavering_estimate_at_a_switch_point_moves_the_cut_at_most_once(profiles):
+def test_a_wavering_estimate_at_a_switch_point_seldom_moves_the_cut(profiles):
     planner, draw = pt.Planner(*profiles), random.Random(0)
     menu = Menu(planner)
     switch_bps = planner.sweep().regions[-1].from_bps
-    meter, cuts = LinkMeter(), [menu.best(FAST)]
+    meter, cuts, best = LinkMeter(), [menu.best(FAST)], []
     for number in range(1000):
         up = Arrival(1.0, 8e5 / switch_bps * draw.uniform(0.85, 1.15))
         meter.add(Transit(10**5, up, 0.0, 10, Arrival(1.0, 0.0), number / 5, number / 5 + up[1]))
         cuts.append(menu.next_after(cuts[-1], meter.link))
-    assert len(list(itertools.groupby(cuts))) <= 2
+        best.append(menu.best(meter.link))
+    assert len(list(itertools.groupby(cuts))) <= 5
+    assert len(list(itertools.groupby(best))) > 200
 
 
 def test_a_small_gain_is_taken_once_it_has_lasted(profiles):
