@@ -15,8 +15,7 @@ from torch.testing import assert_close
 import partitioner as pt
 from partitioner.runtime.client import plans
 from partitioner.runtime.server import server
-from partitioner.runtime.traced import TracedWorkload
-from partitioner.verification.bench import Bench
+from partitioner.verification import testbed
 from tests.runtime.test_remote import assert_trains_as_unsplit, batches, small, train_unsplit
 
 
@@ -135,10 +134,10 @@ def test_verify_never_calls_the_real_data_parallel(monkeypatch):
     expected = copy.deepcopy(work.model).eval()(*work.args)
     work = replace(work, model=nn.Sequential(nn.DataParallel(work.model).cpu()))
     monkeypatch.setattr(nn.DataParallel, "forward", None)
-    bench = Bench(
-        TracedWorkload(work, torch.device("cpu")), None, "", {}, 1, [], [(work.args, {}, None)]
-    )
-    assert_close(bench._expected, [expected])
+    monkeypatch.setattr(testbed, "workload", lambda _: work)
+    here = pt.profile(work, mode="inference", repeats=1, warmup=0, device="cpu")
+    built = testbed.Testbed(pt.Planner(here, here).problem, "wrapped", {}, None, [])
+    assert_close(built.expected, [expected])
     assert "forward" not in vars(work.model[0])
 
 
