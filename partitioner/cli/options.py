@@ -33,6 +33,10 @@ Model = Annotated[
     ),
 ]
 Json = Annotated[bool, option(None, "Print JSON.", "--json")]
+DownlinkRates = Annotated[
+    Path | None,
+    option("FILE", "The downlink over time. Default: the uplink's.", "--downlink-trace"),
+]
 Every = Annotated[bool, option(None, "Take in every cut point.", "--all")]
 Output = Annotated[Path, option("FILE", "The file to write.", "--output", "-o")]
 OptionalOutput = Annotated[Path | None, option("FILE", "Also save the result.", "--output", "-o")]

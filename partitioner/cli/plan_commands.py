@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from partitioner.cli.option_groups import option
 from partitioner.cli.options import (
     DeviceProfile,
+    DownlinkRates,
     Every,
     Json,
     LinkOptions,
@@ -57,10 +58,7 @@ def plan(
     uplink_rates: Annotated[
         Path | None, option("FILE", "In place of a link: the uplink over time.", "--trace")
     ] = None,
-    downlink_rates: Annotated[
-        Path | None,
-        option("FILE", "The downlink over time. Default: the uplink's.", "--downlink-trace"),
-    ] = None,
+    downlink_rates: DownlinkRates = None,
     as_json: Json = False,
     output: OptionalOutput = None,
 ) -> None:

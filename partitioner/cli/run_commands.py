@@ -10,6 +10,7 @@ from typer import Argument
 from partitioner.cli.option_groups import option
 from partitioner.cli.options import (
     DeviceProfile,
+    DownlinkRates,
     Every,
     Json,
     LinkOptions,
@@ -151,10 +152,7 @@ def verify(
     uplink_rates: Annotated[
         Path | None, option("FILE", "In place of a link: replay this uplink over time.", "--trace")
     ] = None,
-    downlink_rates: Annotated[
-        Path | None,
-        option("FILE", "The downlink over time. Default: the uplink's.", "--downlink-trace"),
-    ] = None,
+    downlink_rates: DownlinkRates = None,
     start: Annotated[str | None, option("TIME", "Where in the trace to begin. Default: 0.")] = None,
     duration: Annotated[
         str | None, option("TIME", "How much of it to replay. Default: up to 60s.")

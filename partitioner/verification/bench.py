@@ -13,6 +13,7 @@ import torch
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.plan import Plan
+from partitioner.core.schedule import MOST_FRAMES_UNDER_WAY
 from partitioner.core.verification import RIVAL_MARGIN, Figure, Parts, VerifiedCut
 from partitioner.introspection.places import detached_copy
 from partitioner.introspection.sandbox import Sandbox
@@ -31,7 +32,6 @@ _MOST_REPEATS = 15
 _SECONDS_FOR_A_CUT = 2.0
 # A stream's outputs may come in bunches, so one sample is the mean of a few frames.
 _FRAMES_IN_A_SAMPLE = 3
-_MOST_FILLING_FRAMES = 33
 
 
 class Bench:
@@ -143,7 +143,7 @@ class Bench:
         The frames with which it fills, and those with which it empties, are run but not counted.
         """
         under_way = math.ceil(plan.total_s / max(plan.step_s, 1e-6))
-        filling = min(under_way + 1, _MOST_FILLING_FRAMES)
+        filling = min(under_way, MOST_FRAMES_UNDER_WAY) + 1
         counted = samples * _FRAMES_IN_A_SAMPLE
         frames = map(self._testbed.frame, range(filling + counted + filling))
         ends_s = [time.perf_counter() for _ in client.map(frames)]

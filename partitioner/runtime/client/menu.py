@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from partitioner.core.errors import PartitionerError
 from partitioner.core.link import Link, Radio
+from partitioner.core.options import AUTO
 from partitioner.core.plan import Plan
 from partitioner.planning import Planner, sweep_of
 from partitioner.runtime.protocol import MOST_CUTS
@@ -33,7 +34,7 @@ class Menu:
 
     def __init__(self, planner: Planner, radio: Radio | None = None) -> None:
         options = planner.options
-        if options.micro_batches != 1 or options.batch_size == "auto":
+        if options.micro_batches != 1 or options.batch_size == AUTO:
             raise PartitionerError(
                 "A client that follows its link sends each call whole. Give the Planner no "
                 "micro_batches and a fixed batch size, and use map() to overlap frames."
